@@ -1,4 +1,4 @@
-//! Parses and previews changes to the configuration of a topic or of brokers.
+//! Parses and previews changes to the configuration of a topic, a group or brokers.
 
 use anyhow::{Result, anyhow, ensure};
 use penstock_client::units::{setting_value, show_setting};
@@ -46,7 +46,9 @@ impl Preview {
             // removed.
             match resource {
                 _ if value.is_some() => {}
-                Resource::Topic(_) => ensure!(old.is_some(), "{resource} has no setting {key}"),
+                Resource::Topic(_) | Resource::Group(_) => {
+                    ensure!(old.is_some(), "{resource} has no setting {key}")
+                }
                 _ => ensure!(
                     old.is_some_and(|old| old.is_override),
                     "{resource} has no dynamic value of its own for {key}. See `cluster settings`"

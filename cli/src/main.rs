@@ -2,6 +2,7 @@
 
 mod acl;
 mod bench;
+mod client_metrics;
 mod cluster;
 mod command_config;
 
@@ -53,7 +54,7 @@ enum Command {
     Produce(produce::Args),
     /// Print a topic's records, one to a line
     Consume(consume::Args),
-    /// List, describe, reset and delete consumer groups
+    /// List, describe, reset and delete consumer groups, and change their settings
     Group(group::Args),
     /// List, describe and abort transactions
     Txn(txn::Args),
@@ -66,6 +67,8 @@ enum Command {
     Acl(acl::Args),
     /// List, set and remove quotas for users, client ids and IP addresses
     Quota(quota::Args),
+    /// List, set and delete the subscriptions that make clients push their metrics
+    ClientMetrics(client_metrics::Args),
     /// Print a completion script for a shell
     #[command(after_help = "For bash, add to ~/.bashrc: source <(penstock completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -113,6 +116,7 @@ fn main() -> ExitCode {
         Command::User(args) => user::run(args),
         Command::Acl(args) => acl::run(args),
         Command::Quota(args) => quota::run(args),
+        Command::ClientMetrics(args) => client_metrics::run(args),
         Command::Completions { shell } => manuals::print_completions(shell),
         Command::Manuals { dir } => manuals::write_manuals(&dir),
         Command::Bench(args) => bench::run(*args),

@@ -1,6 +1,6 @@
-//! Reading and changing the settings of topics and brokers.
+//! Reading and changing the settings of topics, brokers, groups and client metrics subscriptions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use kafka_protocol::ResponseError;
@@ -9,11 +9,14 @@ use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
-use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use kafka_protocol::messages::{
+    DescribeConfigsRequest, IncrementalAlterConfigsRequest, ListConfigResourcesRequest,
+};
 use kafka_protocol::protocol::Request;
 use penstock_core::NodeId;
+use penstock_core::protocol::config_resource::{BROKER, CLIENT_METRICS, GROUP, TOPIC};
 
-use crate::{Client, Result, check, sole_result, text};
+use crate::{Client, Error, Result, check, sole_result, text};
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -33,12 +36,17 @@ pub enum Resource<'a> {
     Broker(NodeId),
     /// The cluster-wide dynamic defaults of brokers. Only the settings that are set are described.
     Cluster,
+    Group(&'a str),
+    /// A client metrics subscription.
+    ClientMetrics(&'a str),
 }
 
 /// Where a value comes from, in order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Default)]
 pub enum Source {
     Topic,
+    Group,
+    ClientMetrics,
     Broker,
     Cluster,
     /// The broker's static configuration.
@@ -54,6 +62,8 @@ impl Source {
             2 => Self::Broker,
             3 => Self::Cluster,
             4 => Self::File,
+            7 => Self::ClientMetrics,
+            8 => Self::Group,
             _ => Self::Default,
         }
     }
@@ -95,6 +105,8 @@ impl fmt::Display for Resource<'_> {
             Self::Topic(name) => write!(f, "topic {name}"),
             Self::Broker(id) => write!(f, "broker {id}"),
             Self::Cluster => write!(f, "the cluster"),
+            Self::Group(id) => write!(f, "group {id}"),
+            Self::ClientMetrics(name) => write!(f, "subscription {name}"),
         }
     }
 }
@@ -103,9 +115,11 @@ impl Resource<'_> {
     /// The resource's type and name in requests.
     fn key(self) -> (i8, String) {
         match self {
-            Self::Topic(name) => (2, name.into()),
-            Self::Broker(id) => (4, id.to_string()),
-            Self::Cluster => (4, String::new()),
+            Self::Topic(name) => (TOPIC, name.into()),
+            Self::Broker(id) => (BROKER, id.to_string()),
+            Self::Cluster => (BROKER, String::new()),
+            Self::Group(id) => (GROUP, id.into()),
+            Self::ClientMetrics(name) => (CLIENT_METRICS, name.into()),
         }
     }
 
@@ -125,6 +139,8 @@ impl Resource<'_> {
             Self::Topic(_) => Source::Topic,
             Self::Broker(_) => Source::Broker,
             Self::Cluster => Source::Cluster,
+            Self::Group(_) => Source::Group,
+            Self::ClientMetrics(_) => Source::ClientMetrics,
         };
         let configs = result.configs.iter().map(|config| Config {
             name: config.name.to_string(),
@@ -171,6 +187,19 @@ impl Client {
             })?;
         }
         Ok(found)
+    }
+
+    /// Names the groups that have settings of their own, or the subscriptions, in order. `like` is
+    /// any resource of that type. Returns `None` if the cluster is too old to list them.
+    pub fn config_resources(&mut self, like: Resource) -> Result<Option<Vec<String>>> {
+        let request = ListConfigResourcesRequest::default().with_resource_types(vec![like.key().0]);
+        let response = match self.retry(|client| client.call_any(&request)) {
+            Err(Error::Unsupported { .. }) => return Ok(None),
+            response => response?,
+        };
+        check(response.error_code, None, "cannot list what has settings")?;
+        let names = response.config_resources.iter().map(|it| it.resource_name.to_string());
+        Ok(Some(Vec::from_iter(BTreeSet::from_iter(names))))
     }
 
     /// Applies changes atomically.
@@ -228,11 +257,11 @@ impl Client {
     /// Sends a request about a resource. Only a broker itself knows its own settings.
     fn call_about<R: Request>(&mut self, resource: Resource, request: &R) -> Result<R::Response> {
         match resource {
-            Resource::Topic(_) | Resource::Cluster => self.call_any(request),
             Resource::Broker(id) => {
                 self.refresh(Some(&[]))?;
                 self.call(id, request)
             }
+            _ => self.call_any(request),
         }
     }
 }

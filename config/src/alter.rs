@@ -1,5 +1,5 @@
-//! Validates and applies the changes that clients make to topic settings and dynamic broker
-//! configuration.
+//! Validates and applies the changes that clients make to dynamic broker configuration, and to the
+//! settings of topics, groups and client metrics subscriptions.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,9 @@ use penstock_core::{ApiError, ErrorCode};
 use super::setting::{Effect, Setting, UpdateMode, ValueType, items, suggestion};
 use super::syntax::{ADDRESS_LIMITS, has_host_names};
 use super::tls::DYNAMIC_LOCATIONS;
-use super::{Overrides, broker_table, ignored_table, topic_table};
+use super::{
+    Overrides, Subscription, broker_table, client_metrics, group_table, ignored_table, topic_table,
+};
 
 /// The longest value that older versions of DescribeConfigs can carry.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
@@ -19,6 +21,8 @@ const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 pub enum Resource {
     Topic,
     Broker,
+    Group,
+    ClientMetrics,
 }
 
 /// An operation of IncrementalAlterConfigs.
@@ -46,9 +50,19 @@ impl TryFrom<i8> for AlterOp {
 
 impl Resource {
     fn find(self, key: &str) -> Option<&'static Setting> {
+        match self.table() {
+            Some((_, table)) => table.iter().find(|setting| setting.name == key),
+            None => broker_table::ALL.get(key),
+        }
+    }
+
+    /// What messages call the resource, and its settings. A broker's are in several tables.
+    fn table(self) -> Option<(&'static str, &'static [Setting])> {
         match self {
-            Self::Topic => topic_table::find(key),
-            Self::Broker => broker_table::ALL.get(key),
+            Self::Topic => Some(("topic", topic_table::SETTINGS)),
+            Self::Group => Some(("group", group_table::SETTINGS)),
+            Self::ClientMetrics => Some(("client metrics", client_metrics::SETTINGS)),
+            Self::Broker => None,
         }
     }
 
@@ -58,14 +72,15 @@ impl Resource {
 
     fn unknown(self, key: &str) -> String {
         let key = &key[..key.floor_char_boundary(200)];
-        let topics = || topic_table::SETTINGS.iter();
-        if self == Self::Topic {
-            let behind = topics().find(|topic| topic.synonyms.iter().any(|(name, _)| *name == key));
+        if self == Self::Group && key.starts_with("streams.") {
+            format!("{key} is for the Streams group protocol (KIP-1071), which Penstock lacks")
+        } else if let Some((noun, table)) = self.table() {
+            let behind = table.iter().find(|it| it.synonyms.iter().any(|(name, _)| *name == key));
             let hint = match behind {
-                Some(topic) => format!("; did you mean {}?", topic.name),
-                None => suggestion(key, topics().map(|topic| topic.name)),
+                Some(setting) => format!("; did you mean {}?", setting.name),
+                None => suggestion(key, table.iter().map(|setting| setting.name)),
             };
-            format!("{key} is not a topic setting{hint}")
+            format!("{key} is not a {noun} setting{hint}")
         } else if ignored_table::effect_of(key).is_some() || key.starts_with("listener.name.") {
             format!("{key} has no effect on Penstock, so it cannot be changed")
         } else {
@@ -105,6 +120,25 @@ pub fn validate_topic_overrides(overrides: &Overrides) -> Result<(), ApiError> {
         ))),
         _ => Ok(()),
     }
+}
+
+/// Validates the names and types of a group's settings. A broker checks their
+/// [bounds](super::GroupDefaults::check_change).
+pub fn validate_group_overrides(overrides: &Overrides) -> Result<(), ApiError> {
+    overrides.iter().try_for_each(|(key, value)| check(Resource::Group.setting(key)?, value))
+}
+
+/// Validates a subscription. As in Kafka, an unknown key or an interval out of range is an invalid
+/// request, and any other fault is an invalid setting.
+pub fn validate_client_metrics(overrides: &Overrides) -> Result<(), ApiError> {
+    let as_request = |error: ApiError| ErrorCode::InvalidRequest.because(error.message);
+    for (key, value) in overrides {
+        let setting = Resource::ClientMetrics.setting(key).map_err(as_request)?;
+        let is_interval = key == client_metrics::INTERVAL && value.trim().parse::<i32>().is_ok();
+        check(setting, value)
+            .map_err(|error| if is_interval { as_request(error) } else { error })?;
+    }
+    Subscription::read(overrides).map(drop)
 }
 
 /// Validates the dynamic configuration of one broker, or with `cluster_wide` the defaults of all
@@ -194,8 +228,10 @@ pub fn overrides_without_effect(resource: Resource, overrides: &Overrides) -> Ve
     ignored.map(|setting| setting.name).collect()
 }
 
-/// Whether a key is a known setting of topics or brokers whose value is no secret.
+/// Whether a key is a known setting whose value is no secret.
 pub fn is_public_setting(key: &str) -> bool {
-    topic_table::SETTINGS.iter().any(|setting| setting.name == key)
+    [Resource::Topic, Resource::Group, Resource::ClientMetrics]
+        .iter()
+        .any(|it| it.find(key).is_some())
         || (broker_table::find(key).is_some() && !broker_table::is_secret(key))
 }

@@ -1,10 +1,12 @@
-//! The settings of consumer groups and of the topic that stores them.
+//! A broker's settings for groups, and for the topic that stores them.
 
 use std::ops::RangeInclusive;
 
+use penstock_core::metadata::Image;
 use penstock_core::{Codec, Millis};
 
 use super::Overrides;
+use super::group_settings::{GroupDefaults, GroupSettings};
 use super::setting::Effect::Supported;
 use super::setting::Kind::{AnyOf, Int, Long, Short};
 use super::setting::{Conflict, INT, LONG, Setting, Values, row};
@@ -13,8 +15,8 @@ const REPLICATION_FACTOR: &str = "offsets.topic.replication.factor";
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
-    row(Supported, "group.coordinator.rebalance.protocols", AnyOf(&["classic", "consumer"]),
-        "classic,consumer", "The enabled group protocols. The classic protocol is always enabled."),
+    row(Supported, "group.coordinator.rebalance.protocols", AnyOf(&["classic", "consumer", "share"]),
+        "classic,consumer,share", "The enabled group protocols. The classic protocol is always enabled."),
     row(Supported, "group.memory.max.bytes", Long(1, LONG), "536870912",
         "The memory for groups and their members, beyond which a node refuses new groups. Penstock only."),
     row(Supported, "group.initial.rebalance.delay.ms", Int(0, INT), "3000",
@@ -26,10 +28,51 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "group.max.size", Int(1, INT), "2147483647", "The most members in a classic group."),
     row(Supported, "group.consumer.session.timeout.ms", Int(1, INT), "45000",
         "The session timeout of a member on the consumer protocol."),
+    row(Supported, "group.consumer.min.session.timeout.ms", Int(1, INT), "45000",
+        "The lowest consumer.session.timeout.ms of a group."),
+    row(Supported, "group.consumer.max.session.timeout.ms", Int(1, INT), "60000",
+        "The highest consumer.session.timeout.ms of a group."),
     row(Supported, "group.consumer.heartbeat.interval.ms", Int(1, INT), "5000",
         "The heartbeat interval of a member on the consumer protocol."),
+    row(Supported, "group.consumer.min.heartbeat.interval.ms", Int(1, INT), "5000",
+        "The lowest consumer.heartbeat.interval.ms of a group."),
+    row(Supported, "group.consumer.max.heartbeat.interval.ms", Int(1, INT), "15000",
+        "The highest consumer.heartbeat.interval.ms of a group."),
     row(Supported, "group.consumer.max.size", Int(1, INT), "2147483647",
         "The most members in a group on the consumer protocol."),
+    row(Supported, "group.share.session.timeout.ms", Int(1, INT), "45000",
+        "The session timeout of a share group's member."),
+    row(Supported, "group.share.min.session.timeout.ms", Int(1, INT), "45000",
+        "The lowest share.session.timeout.ms of a group."),
+    row(Supported, "group.share.max.session.timeout.ms", Int(1, INT), "60000",
+        "The highest share.session.timeout.ms of a group."),
+    row(Supported, "group.share.heartbeat.interval.ms", Int(1, INT), "5000",
+        "The heartbeat interval of a share group's member."),
+    row(Supported, "group.share.min.heartbeat.interval.ms", Int(1, INT), "5000",
+        "The lowest share.heartbeat.interval.ms of a group."),
+    row(Supported, "group.share.max.heartbeat.interval.ms", Int(1, INT), "15000",
+        "The highest share.heartbeat.interval.ms of a group."),
+    row(Supported, "group.share.record.lock.duration.ms", Int(1000, 3_600_000), "30000",
+        "How long a share group's member holds a record before another member may get it."),
+    row(Supported, "group.share.min.record.lock.duration.ms", Int(1000, 30_000), "15000",
+        "The lowest share.record.lock.duration.ms of a group."),
+    row(Supported, "group.share.max.record.lock.duration.ms", Int(30_000, 3_600_000), "60000",
+        "The highest share.record.lock.duration.ms of a group."),
+    row(Supported, "group.share.delivery.count.limit", Int(2, 10), "5",
+        "The most times that a share group delivers a record."),
+    row(Supported, "group.share.min.delivery.count.limit", Int(2, 5), "2",
+        "The lowest share.delivery.count.limit of a group."),
+    row(Supported, "group.share.max.delivery.count.limit", Int(5, 25), "10",
+        "The highest share.delivery.count.limit of a group."),
+    row(Supported, "group.share.partition.max.record.locks", Int(100, 10_000), "2000",
+        "The most records of one partition that a share group has in flight."),
+    row(Supported, "group.share.min.partition.max.record.locks", Int(100, 2000), "100",
+        "The lowest share.partition.max.record.locks of a group."),
+    row(Supported, "group.share.max.partition.max.record.locks", Int(2000, 10_000), "4000",
+        "The highest share.partition.max.record.locks of a group."),
+    row(Supported, "group.share.max.size", Int(1, 1000), "200", "The most members in a share group."),
+    row(Supported, "group.share.max.share.sessions", Int(1, INT), "2000",
+        "The most share sessions on a broker."),
     row(Supported, "offset.metadata.max.bytes", Int(0, INT), "4096",
         "The largest metadata string in an offset commit."),
     row(Supported, "offsets.commit.timeout.ms", Int(1, INT), "5000",
@@ -54,12 +97,14 @@ pub(super) static SETTINGS: &[Setting] = &[
 #[derive(Clone, Debug)]
 pub struct GroupConfig {
     pub offers_consumer_protocol: bool,
+    pub offers_share_protocol: bool,
     pub initial_rebalance_delay_ms: Millis,
     pub session_timeouts_ms: RangeInclusive<Millis>,
     pub max_members: usize,
-    pub consumer_session_timeout_ms: Millis,
-    pub consumer_heartbeat_interval_ms: Millis,
+    pub defaults: GroupDefaults,
     pub max_consumers: usize,
+    pub max_share_members: usize,
+    pub max_share_sessions: usize,
     pub max_metadata_bytes: usize,
     pub group_memory_bytes: usize,
     pub offset_memory_bytes: usize,
@@ -74,6 +119,11 @@ pub struct GroupConfig {
 }
 
 impl GroupConfig {
+    /// The settings in force for one group.
+    pub fn of_group(&self, image: &Image, group: &str) -> GroupSettings {
+        self.defaults.in_force(image.group_overrides.get(group).map_or(&Overrides::new(), |it| it))
+    }
+
     pub(super) fn read(values: &impl Values, set: &Overrides) -> Result<Self, Conflict> {
         let ordered = |lesser: &'static str, greater: &str| {
             let (low, high): (Millis, Millis) = (values.get(lesser), values.get(greater));
@@ -81,18 +131,19 @@ impl GroupConfig {
                 || format!("{lesser} cannot be {low}: it must be at most {greater}, {high}");
             if low <= high { Ok(low..=high) } else { Err((lesser, problem())) }
         };
-        let consumer =
-            ordered("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms")?;
+        let defaults = GroupDefaults::read(values, set)?;
         let classic = ordered("group.min.session.timeout.ms", "group.max.session.timeout.ms")?;
         let protocols = values.list("group.coordinator.rebalance.protocols");
         Ok(Self {
             offers_consumer_protocol: protocols.iter().any(|name| name == "consumer"),
+            offers_share_protocol: protocols.iter().any(|name| name == "share"),
             initial_rebalance_delay_ms: values.get("group.initial.rebalance.delay.ms"),
             session_timeouts_ms: classic,
             max_members: values.get("group.max.size"),
-            consumer_session_timeout_ms: *consumer.end(),
-            consumer_heartbeat_interval_ms: *consumer.start(),
+            defaults,
             max_consumers: values.get("group.consumer.max.size"),
+            max_share_members: values.get("group.share.max.size"),
+            max_share_sessions: values.get("group.share.max.share.sessions"),
             max_metadata_bytes: values.get("offset.metadata.max.bytes"),
             group_memory_bytes: values.get("group.memory.max.bytes"),
             offset_memory_bytes: values.get("offsets.memory.max.bytes"),

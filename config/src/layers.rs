@@ -8,7 +8,9 @@ use std::net::IpAddr;
 use super::setting::{Setting, UpdateMode, ValueType, Values};
 use super::syntax::address_limits;
 use super::tls::DYNAMIC_LOCATIONS;
-use super::{Overrides, TopicConfig, broker_table, topic_table};
+use super::{
+    GroupDefaults, Overrides, TopicConfig, broker_table, client_metrics, group_table, topic_table,
+};
 
 /// The layers of one broker's configuration, which supply the defaults of topics.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +48,15 @@ pub enum Source {
     DynamicDefault = 3,
     File = 4,
     Default = 5,
+    ClientMetrics = 7,
+    Group = 8,
+}
+
+impl Source {
+    /// Whether the values are those of a topic, a group or a subscription, and not a broker's.
+    fn is_own(self) -> bool {
+        matches!(self, Self::Topic | Self::ClientMetrics | Self::Group)
+    }
 }
 
 /// One setting as DescribeConfigs shows it.
@@ -91,13 +102,17 @@ impl<'a> Layers<'a> {
     }
 
     pub fn describe_topic(&self, overrides: &Overrides) -> Vec<Described> {
-        let stack = self.stack(overrides);
-        let describe_one = |setting: &'static Setting| {
-            let found: Vec<_> = topic_candidates(setting, &stack).collect();
-            let value = topic_value(setting, found.first());
-            describe(setting, Some(value), &found, false)
-        };
-        topic_table::SETTINGS.iter().map(describe_one).collect()
+        describe_table(topic_table::SETTINGS, &self.stack(overrides))
+    }
+
+    /// Describes a group's settings, with the values that are in force within the broker's bounds.
+    pub fn describe_group(&self, overrides: &Overrides, broker: &GroupDefaults) -> Vec<Described> {
+        let stack = [(Source::Group, overrides), (Source::File, self.file)];
+        let mut described = describe_table(group_table::SETTINGS, &stack);
+        for (setting, number) in described.iter_mut().zip(broker.numbers_in_force(overrides)) {
+            setting.value = Some(number.to_string());
+        }
+        described
     }
 
     pub fn describe_broker(&self) -> Vec<Described> {
@@ -133,6 +148,18 @@ impl<'a> Layers<'a> {
     }
 }
 
+pub fn describe_client_metrics(overrides: &Overrides) -> Vec<Described> {
+    describe_table(client_metrics::SETTINGS, &[(Source::ClientMetrics, overrides)])
+}
+
+fn describe_table(table: &'static [Setting], stack: &[Layer]) -> Vec<Described> {
+    let describe_one = |setting| {
+        let found: Vec<_> = candidates(setting, stack).collect();
+        describe(setting, Some(winning_value(setting, found.first())), &found, false)
+    };
+    table.iter().map(describe_one).collect()
+}
+
 type Layer<'a> = (Source, &'a Overrides);
 
 /// A value from one layer.
@@ -163,23 +190,23 @@ fn broker_candidates<'a>(
     stack: &'a [Layer<'a>],
 ) -> impl Iterator<Item = Candidate<'a>> {
     let settings = || names.iter().map(|&(name, factor)| (&broker_table::ALL[name], factor));
-    let layers = stack.iter().filter(|(source, _)| *source != Source::Topic);
+    let layers = stack.iter().filter(|(source, _)| !source.is_own());
     let set = layers.flat_map(move |&layer| {
         settings().filter_map(move |(setting, factor)| from_layer(setting, factor, layer))
     });
     set.chain(settings().filter_map(|(setting, factor)| by_default(setting, factor)))
 }
 
-fn topic_candidates<'a>(
+fn candidates<'a>(
     setting: &'static Setting,
     stack: &'a [Layer<'a>],
 ) -> impl Iterator<Item = Candidate<'a>> {
-    let own = stack.iter().filter(|(source, _)| *source == Source::Topic);
+    let own = stack.iter().filter(|(source, _)| source.is_own());
     let own = own.filter_map(|&layer| from_layer(setting, 1, layer));
     own.chain(broker_candidates(setting.synonyms, stack))
 }
 
-fn topic_value(setting: &Setting, winner: Option<&Candidate>) -> String {
+fn winning_value(setting: &Setting, winner: Option<&Candidate>) -> String {
     let Some(winner) = winner else { return setting.default.unwrap_or_default().into() };
     match winner.value.parse::<i64>() {
         // A negative number means "no limit" in any unit.
@@ -233,7 +260,7 @@ struct TopicValues<'a>(&'a [Layer<'a>]);
 impl Values for TopicValues<'_> {
     fn text(&self, name: &str) -> Option<String> {
         let setting = topic_table::find(name).expect("only declared settings are read");
-        Some(topic_value(setting, topic_candidates(setting, self.0).next().as_ref()))
+        Some(winning_value(setting, candidates(setting, self.0).next().as_ref()))
     }
 }
 

@@ -7,9 +7,12 @@
 mod alter;
 mod broker_table;
 mod channel;
+mod client_metrics;
 mod cluster_wide;
 mod consistency;
 mod environment;
+mod group_settings;
+mod group_table;
 mod groups;
 mod host;
 mod ignored_table;
@@ -43,16 +46,20 @@ use penstock_core::metadata::Overrides;
 
 pub use alter::{
     AlterOp, Resource, alter_overrides, is_public_setting, overrides_without_effect,
-    validate_broker_overrides, validate_topic_overrides,
+    validate_broker_overrides, validate_client_metrics, validate_group_overrides,
+    validate_topic_overrides,
 };
 pub use channel::{Outgoing, SaslCredentials};
+pub use client_metrics::{DEFAULT_PUSH_INTERVAL_MS, Subscription};
 pub use cluster_wide::{
     CLUSTER_WIDE, ClusterConfig, REPLICATION_FACTORS, UNCLEAN_ELECTION, default_replication_factor,
     merge_cluster_wide,
 };
+pub use group_settings::{GroupDefaults, GroupSettings, ShareSettings};
+pub use group_table::OffsetReset;
 pub use groups::GroupConfig;
 pub use host::{Host, Isolated};
-pub use layers::{Described, DynamicConfig, Layers, Source, Synonym};
+pub use layers::{Described, DynamicConfig, Layers, Source, Synonym, describe_client_metrics};
 pub use listeners::Listener;
 pub use load::{Loaded, SettingsError, load};
 pub use node::{DEFAULT_HTTP_LISTENER, IoBackend, MAX_CONTROLLERS, NodeConfig, SendPath};

@@ -2,7 +2,10 @@
 //! date.
 
 use super::setting::{Effect, Setting, UNLIMITED, UpdateMode};
-use super::{broker_table, groups, ignored_table, security_table, topic_table, transactions};
+use super::{
+    broker_table, client_metrics, group_table, groups, ignored_table, security_table, topic_table,
+    transactions,
+};
 
 const MARKER: &str =
     "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p penstock-config -->\n";
@@ -56,6 +59,10 @@ fn reference() -> String {
         + &table("Group settings", "Dynamic", groups::SETTINGS, dynamic)
         + &table("Transaction settings", "Dynamic", transactions::SETTINGS, dynamic)
         + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)
+        + &table("Settings of a single group", "Broker default", group_table::SETTINGS, synonyms)
+        + &table("Client metrics subscriptions", "Dynamic", client_metrics::SETTINGS, |_| {
+            "yes".into()
+        })
         + &table("Node settings without effect", "Dynamic", ignored_table::SETTINGS, dynamic)
         + &unchecked
 }

@@ -16,8 +16,8 @@ pub(super) struct Setting {
     pub doc: &'static str,
     pub effect: Effect,
     pub update_mode: UpdateMode,
-    /// For a topic setting, the broker settings that give its default, in order of precedence. Each
-    /// has the factor that converts it to the topic setting's unit.
+    /// For a setting of a topic or a group, the broker settings that give its default, in order of
+    /// precedence. Each has the factor that converts it to this setting's unit.
     pub synonyms: &'static [(&'static str, i64)],
 }
 
@@ -37,6 +37,8 @@ pub(super) enum Kind {
     List,
     /// A value with a syntax of its own: a description of what is allowed, and the test for it.
     Custom(&'static str, fn(&str) -> bool),
+    /// Like `Custom`, for a value that DescribeConfigs shows as a string and not as a list.
+    CustomText(&'static str, fn(&str) -> bool),
 }
 
 /// Whether Penstock acts on a setting.
@@ -95,7 +97,7 @@ impl Setting {
         Self { update_mode: UpdateMode::ClusterWide, ..self }
     }
 
-    /// Names the broker settings that give a topic setting's default. The first of them is dynamic.
+    /// Names the broker settings that give the default. For a topic, the first of them is dynamic.
     pub const fn broker(self, synonyms: &'static [(&'static str, i64)]) -> Self {
         Self { synonyms, update_mode: UpdateMode::PerBroker, ..self }
     }
@@ -128,7 +130,7 @@ impl Kind {
             Self::Text | Self::Secret | Self::List => true,
             Self::OneOf(words) => words.contains(&value),
             Self::AnyOf(words) => items(value).all(|item| words.contains(&item)),
-            Self::Custom(_, accepts) => accepts(value),
+            Self::Custom(_, accepts) | Self::CustomText(_, accepts) => accepts(value),
         }
     }
 
@@ -147,7 +149,7 @@ impl Kind {
             Self::OneOf(words) => format!("one of {}", words.join(", ")),
             Self::AnyOf(words) => format!("a list of any of {}", words.join(", ")),
             Self::List => "a list".into(),
-            Self::Custom(allowed, _) => allowed.into(),
+            Self::Custom(allowed, _) | Self::CustomText(allowed, _) => allowed.into(),
         }
     }
 
@@ -158,7 +160,7 @@ impl Kind {
             Self::Int(..) => ValueType::Int,
             Self::Long(..) => ValueType::Long,
             Self::Double(..) => ValueType::Double,
-            Self::Text | Self::OneOf(_) => ValueType::String,
+            Self::Text | Self::OneOf(_) | Self::CustomText(..) => ValueType::String,
             Self::Secret => ValueType::Password,
             Self::AnyOf(_) | Self::List | Self::Custom(..) => ValueType::List,
         }

@@ -77,7 +77,13 @@ impl Request {
     pub fn level(&self) -> FeatureLevel {
         let is_new =
             |change: &Change| matches!(change, Change::Quota(_, it, _) if it.is_fractional());
+        let is_new_resource = |change: &ConfigChange| {
+            matches!(change.resource, ConfigResource::Group(_) | ConfigResource::ClientMetrics(_))
+        };
         match self {
+            Self::AlterConfigs { changes, .. } if changes.iter().any(is_new_resource) => {
+                FeatureLevel::V2
+            }
             Self::AlterAccess(sets) if sets.iter().flatten().any(is_new) => FeatureLevel::V2,
             Self::CreateTopics { .. }
             | Self::DeleteTopics(_)
@@ -201,6 +207,10 @@ pub enum ConfigResource {
     Broker(NodeId),
     /// The default for every broker.
     Cluster,
+    /// One group. This variant and the later ones need level 2.
+    Group(String),
+    /// A client metrics subscription.
+    ClientMetrics(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

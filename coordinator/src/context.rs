@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use penstock_config::GroupConfig;
+use penstock_config::{GroupConfig, GroupSettings};
 use penstock_core::access::Authorizer;
 use penstock_core::metadata::Image;
 use penstock_core::{ErrorCode, Now};
@@ -33,6 +33,10 @@ pub(crate) struct Context<'a> {
 }
 
 impl Context<'_> {
+    pub fn settings(&self) -> GroupSettings {
+        self.config.of_group(self.image, self.group)
+    }
+
     pub fn reply(&mut self, token: Token, reply: Reply) {
         self.effects.replies.push((token, reply));
     }

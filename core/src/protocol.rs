@@ -72,3 +72,12 @@ pub const COMMIT_AGE_TAG: i32 = 10_000;
 /// credentials' keys. The response has the tag too, and each credential carries its salt and keys
 /// under it. An upsertion of AlterUserScramCredentials may carry them in place of a salted password.
 pub const SCRAM_KEYS_TAG: i32 = 10_000;
+
+/// The types of config resources, as Kafka's requests number them.
+pub mod config_resource {
+    pub const TOPIC: i8 = 2;
+    pub const BROKER: i8 = 4;
+    pub const BROKER_LOGGER: i8 = 8;
+    pub const CLIENT_METRICS: i8 = 16;
+    pub const GROUP: i8 = 32;
+}

@@ -1,4 +1,4 @@
-"""`penstock cluster settings` and `cluster alter`."""
+"""The commands that show and change the settings of brokers, groups and subscriptions."""
 
 from admin import Admin
 from commands import Commands
@@ -43,3 +43,34 @@ def test_dynamic_settings_are_set_shown_and_removed_for_all_brokers_or_one(start
     for scope in ("--broker", 2), ():
         cli.raw("cluster", "alter", "--delete-config", RATE, *scope)
     assert shown() == []
+
+
+def test_a_groups_settings_are_set_shown_and_removed(single):
+    cli, key = Commands(single), "share.record.lock.duration.ms"
+
+    def row():
+        return next(row[1:] for row in cli.rows("group", "settings", "jobs") if row[0] == key)
+
+    cli.raw("group", "alter", "jobs", "-c", f"{key}=20s", "--dry-run")
+    assert row() == ["default", "30000", "(30s)"]
+    assert cli.json("group", "alter", "jobs", "-c", f"{key}=20s")["configs"] == {key: "20000"}
+    assert row() == ["group", "20000", "(20s)"]
+    assert "group.share.min.record.lock" in cli.refusal("group", "alter", "jobs", "-c", f"{key}=2s")
+    assert f"did you mean {key}?" in cli.refusal("group", "alter", "jobs", "-c", f"group.{key}=20s")
+    assert "has no setting" in cli.refusal("group", "alter", "jobs", "--delete-config", "lock.ms")
+    cli.raw("group", "alter", "jobs", "--delete-config", key)
+    assert row()[0] == "default"
+
+
+def test_client_metrics_subscriptions_are_set_listed_and_deleted(single):
+    cli, change = Commands(single), ("client-metrics", "set", "apps")
+    assert "needs --metrics" in cli.refusal(*change, "--interval", "1s")
+    cli.raw(*change, "--metrics", "a.,b.", "--match", "client_id=app-.*")
+    assert "invalid regex for client_id" in cli.refusal(*change, "--match", "client_id=(")
+    expected = {"name": "apps", "metrics": ["a.", "b."], "interval_ms": 1000}
+    assert cli.json(*change, "--interval", "1s") == expected | {"match": ["client_id=app-.*"]}
+    cli.raw(*change, "--match", "")
+    assert cli.json("client-metrics", "list") == {"subscriptions": [expected | {"match": []}]}
+    assert "does not exist" in cli.refusal("client-metrics", "delete", "apps", "other", "--yes")
+    assert cli.json("client-metrics", "delete", "apps", "--yes") == {"deleted": ["apps"]}
+    assert cli.raw("client-metrics", "list") == b"There are no subscriptions.\n"

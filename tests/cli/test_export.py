@@ -70,6 +70,8 @@ def test_the_manuals_example_applies_once_and_exports_as_it_was_meant(cli):
         "configs": {"cleanup.policy": "compact,delete", "retention.bytes": 10 << 30},
     }
     assert exported["groups"]["billing"] == {"orders": {0: 1200}}
+    assert exported["group_configs"]["billing"] == {"consumer.session.timeout.ms": 60_000}
+    assert exported["client_metrics"]["billing"]["match"] == "client_id=billing-.*"
     assert "users" not in exported and "groups" not in yaml.safe_load(cli.export("--no-offsets"))
     admin = SecurityAdmin(cli.cluster.brokers[2])
     assert admin.acls("alice", "orders") == {("orders", 3), ("orders", 4)}
@@ -108,7 +110,7 @@ def test_changes_and_pruning_under_load_lose_nothing(tmp_path):
             cli.raw("topic", "alter", topic.name, "--config", "segment.ms=1d")
             before = cli.export("--credentials")
             outcome = cli.apply(yaml.safe_dump(lean), "--offsets")
-            assert outcome["changes"] == [] and len(outcome["kept"]) == 12
+            assert outcome["changes"] == [] and len(outcome["kept"]) == 16
             assert cli.apply("version: 1", "--prune", "--offsets")["changes"] == []
 
             lean["topics"][topic.name] |= {"partitions": 2, "replication_factor": 3}

@@ -114,10 +114,14 @@ def test_a_partition_from_the_future_is_refused_untouched_and_the_rest_are_serve
     assert contents(directory) == before
 
 
-def test_cordons_throttles_and_moves_between_log_directories_wait_for_level_2(restored):
+def test_the_features_that_store_something_new_wait_for_level_2(restored):
     with restored as cluster:
         login = ["-b", cluster.bootstrap, "--command-config", cluster.security.command_config()]
-        for line in "cluster cordon 1", "cluster rebalance --throttle 1MB/s":
+        settings = (
+            "group alter g -c share.delivery.count.limit=3",
+            "client-metrics set m --metrics *",
+        )
+        for line in "cluster cordon 1", "cluster rebalance --throttle 1MB/s", *settings:
             refusal = penstock(*line.split(), *login)
             assert refusal.returncode == 1 and "feature level 2" in refusal.stderr
         topics = [{"name": "events", "partitions": [0]}]

@@ -102,6 +102,7 @@ def requests(topic):
         "DescribeConfigs": (resources, NO_TOPIC, on(TOPIC, access.DESCRIBE_CONFIGS)),
         "AlterConfigs": (resources, NO_TOPIC, on(TOPIC, access.ALTER_CONFIGS)),
         "IncrementalAlterConfigs": (resources, NO_TOPIC, on(TOPIC, access.ALTER_CONFIGS)),
+        "ListConfigResources": ({}, NO_CLUSTER, cluster(access.DESCRIBE_CONFIGS)),
         "FindCoordinator": ({"key": name, "coordinator_keys": [name]}, NO_GROUP, read_group),
         "JoinGroup": (group, NO_GROUP, read_group),
         "SyncGroup": (group, NO_GROUP, read_group),

@@ -12,7 +12,7 @@ from messages import NO_ID, Codec
 
 MIB = 1 << 20
 LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL, LATEST_TIERED = -1, -2, -3, -4, -5
-TOPIC_RESOURCE, BROKER_RESOURCE = 2, 4
+TOPIC_RESOURCE, BROKER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE = 2, 4, 16, 32
 # Longer than the socket's timeout, so that a fetch which is not woken fails its test.
 FOREVER_MS = 120_000
 
@@ -30,6 +30,7 @@ VERSIONS = {
     "DescribeConfigs": range(5),
     "AlterConfigs": range(3),
     "IncrementalAlterConfigs": range(2),
+    "ListConfigResources": range(2),
     "ElectLeaders": range(3),
     "AlterPartitionReassignments": range(2),
     "ListPartitionReassignments": range(1),

@@ -3,9 +3,10 @@
 
 use kafka_protocol::messages::{alter_configs_response, incremental_alter_configs_response};
 use kafka_protocol::protocol::StrBytes;
-use penstock_config::{AlterOp, Listener, NodeConfig};
+use penstock_config::{AlterOp, Listener, NodeConfig, Resource, alter_overrides};
 use penstock_controller::{ConfigChange, ConfigResource, Request};
 use penstock_core::metadata::Overrides;
+use penstock_core::protocol::config_resource::{BROKER, CLIENT_METRICS, GROUP, TOPIC};
 
 use super::{ask_controller, each_outcome};
 use crate::api::prelude::*;
@@ -18,18 +19,38 @@ pub(super) fn resource(
     operation: Operation,
     call: &Call,
 ) -> Outcome<ConfigResource> {
-    call.auth()
-        .require(operation, if kind == 2 { (ResourceType::Topic, name) } else { CLUSTER })?;
+    let guarded = match kind {
+        TOPIC => (ResourceType::Topic, name),
+        GROUP => (ResourceType::Group, name),
+        _ => CLUSTER,
+    };
+    call.auth().require(operation, guarded)?;
     let invalid = |cause: String| ErrorCode::InvalidRequest.because(cause);
     match (kind, name) {
-        (2, _) => Ok(ConfigResource::Topic(name.into())),
-        (4, "") => Ok(ConfigResource::Cluster),
-        (4, _) => (name.parse().map(|id| ConfigResource::Broker(NodeId(id))))
+        (TOPIC, _) => Ok(ConfigResource::Topic(name.into())),
+        (BROKER, "") => Ok(ConfigResource::Cluster),
+        (BROKER, _) => (name.parse().map(|id| ConfigResource::Broker(NodeId(id))))
             .map_err(|_| invalid(format!("a broker is named by its node.id, not {name:?}"))),
-        _ => {
-            Err(invalid(format!("only topics and brokers have settings, not resource type {kind}")))
-        }
+        (GROUP, "") => Err(invalid("a group needs a name".into())),
+        (GROUP, _) => Ok(ConfigResource::Group(name.into())),
+        (CLIENT_METRICS, "") => Err(invalid("a client metrics subscription needs a name".into())),
+        (CLIENT_METRICS, _) => Ok(ConfigResource::ClientMetrics(name.into())),
+        _ => Err(invalid(format!(
+            "only topics, brokers, groups and client metrics have settings, not resource type {kind}"
+        ))),
     }
+}
+
+/// Checks a change to a group's settings against this broker's bounds, which a dedicated controller's
+/// file need not have.
+fn check_bounds(change: &ConfigChange, call: &Call) -> Outcome {
+    let ConfigResource::Group(id) = &change.resource else { return Ok(()) };
+    let none = Overrides::new();
+    let before = call.ctx.view.image.group_overrides.get(id.as_str()).map_or(&none, |it| it);
+    let edits = change.edits.iter().map(|(key, op, value)| (&**key, *op, value.as_deref()));
+    let after =
+        alter_overrides(Resource::Group, if change.replace { &none } else { before }, edits)?;
+    call.ctx.node.config.groups.defaults.check_change(before, &after)
 }
 
 /// A resource's type and name, and the change to it.
@@ -51,7 +72,8 @@ fn asked<'a>(
         Ok((key.to_string(), operation, value.as_ref().map(StrBytes::to_string)))
     });
     let change = resource(kind, name, Operation::AlterConfigs, call).and_then(|resource| {
-        Ok(ConfigChange { resource, replace, edits: edits.collect::<Outcome<_>>()? })
+        let change = ConfigChange { resource, replace, edits: edits.collect::<Outcome<_>>()? };
+        check_bounds(&change, call).map(|()| change)
     });
     (kind, text(name), change)
 }

@@ -71,6 +71,8 @@ fn config_edits((result, change): (usize, &ConfigChange)) -> impl Iterator<Item 
         ConfigResource::Topic(name) => format!("Topic:{name}"),
         ConfigResource::Broker(id) => format!("Broker:{id}"),
         ConfigResource::Cluster => cluster(),
+        ConfigResource::Group(id) => format!("Group:{id}"),
+        ConfigResource::ClientMetrics(name) => format!("ClientMetrics:{name}"),
     };
     let edits = change.edits.iter().map(|(key, operation, value)| match value {
         Some(value) => format!("{operation:?} {}", setting(key, value)),

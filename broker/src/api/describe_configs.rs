@@ -1,10 +1,10 @@
-//! DescribeConfigs, for topics and for this broker.
+//! DescribeConfigs, for topics, groups, client metrics subscriptions and this broker.
 
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
-use penstock_config::Described;
+use penstock_config::{Described, describe_client_metrics};
 use penstock_controller::{ConfigResource, check_topic_name};
 
 use super::alter_configs::resource;
@@ -60,7 +60,8 @@ fn admit(
     const BROKER_WEIGHT: usize = 8;
     let operation = Operation::DescribeConfigs;
     let resource = resource(asked.resource_type, &asked.resource_name, operation, call)?;
-    let weight = if let ConfigResource::Topic(_) = resource { 1 } else { BROKER_WEIGHT };
+    let is_broker = matches!(resource, ConfigResource::Broker(_) | ConfigResource::Cluster);
+    let weight = if is_broker { BROKER_WEIGHT } else { 1 };
     *room = room.checked_sub(weight).ok_or_else(|| {
         ErrorCode::InvalidRequest
             .because(format!("a request may describe at most {} topics", max_described(call)))
@@ -82,6 +83,14 @@ fn describe(resource: ConfigResource, snapshot: &Snapshot) -> Outcome<Vec<Descri
                 factors.min().unwrap_or(1),
                 snapshot,
             ))
+        }
+        ConfigResource::Group(id) => {
+            let own = view.image.group_overrides.get(id.as_str()).cloned().unwrap_or_default();
+            Ok(layers(&view.image, config).describe_group(&own, &config.groups.defaults))
+        }
+        ConfigResource::ClientMetrics(name) => {
+            let own = view.image.client_metrics.get(name.as_str()).cloned().unwrap_or_default();
+            Ok(describe_client_metrics(&own))
         }
         ConfigResource::Cluster => Ok(layers(&view.image, config).describe_cluster()),
         ConfigResource::Broker(node) if node == config.node_id => {

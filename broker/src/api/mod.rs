@@ -24,6 +24,7 @@ mod find_coordinator;
 mod gather;
 mod groups;
 mod internal_topics;
+mod list_config_resources;
 mod list_offsets;
 mod list_partition_reassignments;
 mod metadata;
@@ -113,6 +114,7 @@ const APIS: &[Api] = &[
     api::<ListTransactionsRequest>(),
     api::<ConsumerGroupHeartbeatRequest>(),
     api::<ConsumerGroupDescribeRequest>(),
+    api::<ListConfigResourcesRequest>(),
     api::<DescribeTopicPartitionsRequest>(),
     api::<AddRaftVoterRequest>(),
     api::<RemoveRaftVoterRequest>(),

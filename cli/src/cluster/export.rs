@@ -8,7 +8,7 @@ use penstock_client::{Client, Config, ExportedCredentials, Metadata, QuotaValues
 use penstock_core::access::Entity;
 use serde_json::{Map, Value, json};
 
-use super::file::{VERSION, entity_keys, is_exported, to_yaml};
+use super::file::{Named, VERSION, entity_keys, is_exported, to_yaml};
 use crate::output::{Output, print_stderr, printable};
 
 #[derive(clap::Args)]
@@ -33,6 +33,8 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         ("users", users.map(self::users)),
         ("acls", acls.map(|acls| crate::acl::to_json(&acls))),
         ("quotas", Some(client.quota_values()?.into_iter().map(quota).collect())),
+        ("client_metrics", named(|name| Resource::ClientMetrics(name), client)?),
+        ("group_configs", named(|id| Resource::Group(id), client)?),
         ("groups", (!args.no_offsets).then(|| groups(&cluster, client)).transpose()?),
     ];
     let present = sections.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
@@ -67,6 +69,19 @@ fn brokers(cluster: &Metadata, client: &mut Client) -> Result<Value> {
         }
     }
     Ok(brokers.into())
+}
+
+/// The settings of each group or subscription, or `None` if the cluster cannot list them.
+fn named(resource: Named, client: &mut Client) -> Result<Option<Value>> {
+    let Some(names) = client.config_resources(resource(""))? else { return Ok(None) };
+    let mut all = Map::new();
+    for name in &names {
+        match client.configs(resource(name)) {
+            Err(error) if error.is_acl_refusal() => {}
+            configs => _ = all.insert(name.clone(), overrides(resource(name), &configs?).into()),
+        }
+    }
+    Ok(Some(all.into()))
 }
 
 fn topics(cluster: &Metadata, client: &mut Client) -> Result<Value> {

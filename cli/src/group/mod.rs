@@ -3,6 +3,7 @@
 mod describe;
 mod list;
 mod reset;
+mod settings;
 
 use std::collections::BTreeSet;
 
@@ -25,6 +26,10 @@ pub enum Command {
     Reset(reset::Args),
     /// Delete groups that have no members, with their offsets
     Delete(DeleteArgs),
+    /// Show a group's settings, and where each value comes from
+    Settings { name: String },
+    /// Change a group's own settings. The group need not exist yet
+    Alter(settings::AlterArgs),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
@@ -34,6 +39,8 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::Describe { name } => describe::run(&name, client, output),
         Command::Reset(args) => reset::run(args, client, output),
         Command::Delete(args) => delete(args, client, output),
+        Command::Settings { name } => settings::show(&name, client, output),
+        Command::Alter(args) => settings::alter(args, client, output),
     }
 }
 

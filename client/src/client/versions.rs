@@ -21,6 +21,7 @@ fn supported<R: Request>() -> RangeInclusive<i16> {
         Ok(ApiKey::OffsetCommit) => R::VERSIONS.min..=9,
         Ok(ApiKey::OffsetFetch) => 2..=7,
         Ok(ApiKey::LeaveGroup) => 0..=2,
+        Ok(ApiKey::ListConfigResources) => 1..=1,
         _ => R::VERSIONS.min..=R::VERSIONS.max,
     }
 }

@@ -12,6 +12,9 @@ use super::delta::MetadataDelta;
 use super::{cordon, topics};
 use crate::{ConfigChange, ConfigResource, Outcome, TopicRef};
 
+/// The most client metrics subscriptions. A broker matches each new client against all of them.
+const MAX_SUBSCRIPTIONS: usize = 100;
+
 pub(super) fn alter(
     delta: &mut MetadataDelta,
     changes: &[ConfigChange],
@@ -70,6 +73,24 @@ fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
             let overrides = altered(Resource::Broker, &image.cluster_overrides)?;
             penstock_config::validate_broker_overrides(&overrides, true)?;
             Ok(Record::ClusterOverrides(overrides))
+        }
+        ConfigResource::Group(id) => {
+            let current = image.group_overrides.get(id.as_str());
+            let overrides = altered(Resource::Group, current.map_or(&none, |it| it))?;
+            penstock_config::validate_group_overrides(&overrides)?;
+            Ok(Record::GroupOverrides(id.as_str().into(), overrides))
+        }
+        ConfigResource::ClientMetrics(name) => {
+            let current = image.client_metrics.get(name.as_str());
+            let overrides = altered(Resource::ClientMetrics, current.map_or(&none, |it| it))?;
+            let is_new = current.is_none() && !overrides.is_empty();
+            if is_new && image.client_metrics.len() >= MAX_SUBSCRIPTIONS {
+                return Err(ErrorCode::PolicyViolation.because(format!(
+                    "The cluster has its limit of {MAX_SUBSCRIPTIONS} client metrics subscriptions."
+                )));
+            }
+            penstock_config::validate_client_metrics(&overrides)?;
+            Ok(Record::ClientMetrics(name.as_str().into(), overrides))
         }
     }
 }

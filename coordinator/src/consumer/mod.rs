@@ -189,7 +189,7 @@ impl ConsumerGroup {
 
     pub fn resume(&mut self, ctx: &Context) {
         for (id, mut member) in std::mem::take(&mut self.members) {
-            member.expires_ms = ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms;
+            member.expires_ms = ctx.now.steady_ms + ctx.settings().consumer_session_timeout_ms;
             member.revoke_by = (!member.revoking.is_empty())
                 .then_some(ctx.now.steady_ms + member.rebalance_timeout_ms);
             if member.assigned == member.target {
@@ -270,14 +270,14 @@ impl ConsumerGroup {
     ) -> Result<Response, ApiError> {
         Self::check(&heartbeat, ctx)?;
         let epoch = heartbeat.identity.generation;
-        let interval_ms = ctx.config.consumer_heartbeat_interval_ms;
+        let interval_ms = ctx.settings().consumer_heartbeat_interval_ms;
         let (id, is_new) = if epoch == 0 {
             self.add_member(&heartbeat, ctx)?
         } else {
             (self.find_member(&heartbeat)?, false)
         };
         let member = self.members.get_mut(&id).expect("it has been admitted or recognized");
-        member.expires_ms = ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms;
+        member.expires_ms = ctx.now.steady_ms + ctx.settings().consumer_session_timeout_ms;
         if epoch < 0 {
             if epoch == STATIC_LEAVING {
                 let mut member = self.take_member(&id).expect("it is a member");
@@ -381,7 +381,7 @@ impl ConsumerGroup {
         let member = Member {
             instance: identity.instance.clone(),
             epoch: 0,
-            expires_ms: ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms,
+            expires_ms: ctx.now.steady_ms + ctx.settings().consumer_session_timeout_ms,
             ..member.unwrap_or_default()
         };
         self.insert_member(id.clone(), member);

@@ -23,13 +23,16 @@ const REBALANCE_MS: Millis = 4000;
 const HEARTBEAT_MS: Millis = 500;
 
 fn config() -> GroupConfig {
-    let defaults = NodeConfig::from_pairs(&[]).unwrap().groups;
-    GroupConfig {
-        initial_rebalance_delay_ms: 300,
-        consumer_session_timeout_ms: SESSION_MS,
-        consumer_heartbeat_interval_ms: HEARTBEAT_MS,
-        ..defaults
-    }
+    config_with_session(SESSION_MS)
+}
+
+fn config_with_session(session_ms: Millis) -> GroupConfig {
+    let pairs = [
+        ("group.initial.rebalance.delay.ms", "300"),
+        ("group.consumer.session.timeout.ms", &session_ms.to_string()),
+        ("group.consumer.heartbeat.interval.ms", &HEARTBEAT_MS.to_string()),
+    ];
+    NodeConfig::from_pairs(&pairs).unwrap().groups
 }
 
 fn at(ms: Millis) -> Now {

@@ -302,6 +302,6 @@ fn groups_on_the_consumer_protocol_never_share_a_partition_and_converge() {
 
 #[test]
 fn a_coordinator_that_removes_members_before_their_lease_ends_is_caught() {
-    let hasty = GroupConfig { consumer_session_timeout_ms: REBALANCE_MS / 4, ..config() };
+    let hasty = config_with_session(REBALANCE_MS / 4);
     assert!(failures::<ConsumerClient>(&hasty).any(|failure| failure.contains("two owners")));
 }

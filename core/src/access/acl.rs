@@ -105,7 +105,7 @@ impl ResourceType {
             Self::Topic => {
                 &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs]
             }
-            Self::Group => &[Read, Delete, Describe],
+            Self::Group => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
             Self::Cluster => &[
                 Create,
                 Alter,

@@ -15,6 +15,9 @@ use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, PartitionId, TopicId, Uu
 
 pub type Nodes = SmallVec<[NodeId; 4]>;
 
+/// Settings by the name of what they belong to. No entry is empty.
+pub type NamedOverrides = OrdMap<Arc<str>, Arc<Overrides>>;
+
 /// A topic in an older image and in a newer one.
 pub type TopicChange<'a> = (Option<&'a Arc<Topic>>, Option<&'a Arc<Topic>>);
 
@@ -46,6 +49,10 @@ pub struct Image {
     pub cluster_overrides: Arc<Overrides>,
     /// The dynamic configuration of single brokers, which need not be registered.
     pub broker_overrides: OrdMap<NodeId, Arc<Overrides>>,
+    /// The settings of single groups, which need not exist. Set from level 2 on.
+    pub group_overrides: NamedOverrides,
+    /// The settings of each client metrics subscription (KIP-714). Set from level 2 on.
+    pub client_metrics: NamedOverrides,
     /// The cluster-wide settings merged from the nodes' files. Set from level 2 on.
     pub file_settings: Arc<Overrides>,
     /// The `min.insync.replicas` in the active controller's file. Used only at level 1.

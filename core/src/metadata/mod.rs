@@ -13,7 +13,9 @@ mod record;
 pub use clean_shutdown::CleanShutdown;
 pub use deleted_topics::DeletedTopics;
 pub use format::{FormatError, decode, encode, encoded_len};
-pub use image::{Assignment, Broker, Image, Load, Member, Nodes, Partition, Topic, TopicChange};
+pub use image::{
+    Assignment, Broker, Image, Load, Member, NamedOverrides, Nodes, Partition, Topic, TopicChange,
+};
 pub use level::FeatureLevel;
 pub use overrides::{MIN_ISR, Overrides, default_min_isr};
 pub use raft_state::{Entry, RaftId, RaftState, Snapshot};

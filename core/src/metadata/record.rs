@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Broker, FeatureLevel, Image, Load, Member, Overrides, Partition, Topic};
+use super::{
+    Broker, FeatureLevel, Image, Load, Member, NamedOverrides, Overrides, Partition, Topic,
+};
 use crate::{NodeId, TopicId, Uuid};
 
 /// A metadata change. A record holds its subject's whole new state, so replay decides nothing.
@@ -30,6 +32,17 @@ pub enum Record {
     FileSettings(Arc<Overrides>),
     /// Sets an entry of [`Image::should_vote`], and needs level 2.
     ShouldVote(NodeId, bool),
+    /// Sets or removes an entry of [`Image::group_overrides`], and needs level 2.
+    GroupOverrides(Arc<str>, Arc<Overrides>),
+    /// Sets or removes an entry of [`Image::client_metrics`], and needs level 2.
+    ClientMetrics(Arc<str>, Arc<Overrides>),
+}
+
+fn set_or_remove(all: &mut NamedOverrides, name: &Arc<str>, overrides: &Arc<Overrides>) {
+    match overrides.is_empty() {
+        true => all.remove(name),
+        false => all.insert(name.clone(), overrides.clone()),
+    };
 }
 
 impl Image {
@@ -71,6 +84,8 @@ impl Image {
                 self.broker_overrides.insert(*id, overrides.clone());
             }
             Record::ClusterOverrides(overrides) => self.cluster_overrides = overrides.clone(),
+            Record::GroupOverrides(id, it) => set_or_remove(&mut self.group_overrides, id, it),
+            Record::ClientMetrics(name, it) => set_or_remove(&mut self.client_metrics, name, it),
             Record::DefaultMinIsr(count) => self.default_min_isr = *count,
             Record::NextProducerId(next) => self.next_producer_id = *next,
             Record::Access(change) => Arc::make_mut(&mut self.access).apply(change),

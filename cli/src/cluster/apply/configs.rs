@@ -1,13 +1,13 @@
-//! Plans changes to the settings of the cluster, a broker or a topic.
+//! Plans changes to the settings of the cluster, a broker, a topic, a group or a subscription.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Error, Result};
 use penstock_client::{Client, Config, ConfigChange, Metadata, Resource};
 use penstock_core::NodeId;
 
 use super::plan::{Action, Phase, Plan};
-use crate::cluster::file::{Configs, Located, at_line, is_exported};
+use crate::cluster::file::{Configs, Located, Named, NamedConfigs, at_line, is_exported};
 use crate::config_changes::setting_text;
 
 /// The changes to one resource's settings, and a line of text for each.
@@ -52,6 +52,33 @@ fn plan_dynamic(
         require_known(&changes, wanted, client)?;
         plan.show(Action::Change, resource, details);
         plan.step(Phase::Build, move |client| Ok(client.alter_configs(resource, &changes)?));
+    }
+    Ok(())
+}
+
+/// Plans the settings of groups or of subscriptions.
+pub fn plan_named(
+    resource: Named,
+    wanted: &NamedConfigs,
+    client: &mut Client,
+    plan: &mut Plan,
+) -> Result<()> {
+    let mut names = BTreeSet::from_iter(client.config_resources(resource(""))?.unwrap_or_default());
+    names.extend(wanted.keys().cloned());
+    let unlisted = Located { line: 1, value: Configs::new() };
+    for name in names {
+        let Located { line, value: own } = wanted.get(&name).unwrap_or(&unlisted);
+        let current = match client.configs(resource(&name)) {
+            // An export leaves out what its user may not describe.
+            Err(error) if error.is_acl_refusal() && !wanted.contains_key(&name) => continue,
+            current => current.map_err(|error| at_line(*line, error))?,
+        };
+        let Difference { changes, details } = compare(resource(&name), &current, own, plan);
+        if !changes.is_empty() {
+            check(&changes, own, *line, |changes| client.check_configs(resource(&name), changes))?;
+            plan.show(Action::Change, resource(&name), details);
+            plan.step(Phase::Build, move |it| Ok(it.alter_configs(resource(&name), &changes)?));
+        }
     }
     Ok(())
 }

@@ -9,8 +9,8 @@ mod topics;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use penstock_client::Client;
 use penstock_client::units::counted;
+use penstock_client::{Client, Resource};
 use serde_json::json;
 
 use super::file;
@@ -76,6 +76,12 @@ fn make_plan(args: &Args, client: &mut Client) -> Result<Plan> {
     }
     if let Some(wanted) = &file.quotas {
         access::plan_quotas(wanted, client, &mut plan)?;
+    }
+    if let Some(wanted) = &file.client_metrics {
+        configs::plan_named(|name| Resource::ClientMetrics(name), wanted, client, &mut plan)?;
+    }
+    if let Some(wanted) = &file.group_configs {
+        configs::plan_named(|id| Resource::Group(id), wanted, client, &mut plan)?;
     }
     match &file.groups {
         Some(wanted) if args.offsets => {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use anyhow::{Error, anyhow};
-use penstock_client::{Config, TopicPartition};
+use penstock_client::{Config, Resource, TopicPartition};
 use penstock_core::access::{Acl, Credential, Entity, EntityType, Scram};
 use penstock_core::protocol::CORDONED_LOG_DIRS;
 use penstock_core::{NodeId, Offset};
@@ -29,6 +29,9 @@ pub struct Located<T> {
 }
 
 pub type Configs = BTreeMap<String, Located<String>>;
+pub type NamedConfigs = BTreeMap<String, Located<Configs>>;
+/// Makes a group or a subscription from its name.
+pub type Named = fn(&str) -> Resource<'_>;
 pub type Quotas = BTreeMap<String, Located<f64>>;
 pub type Offsets = BTreeMap<TopicPartition, Located<Offset>>;
 pub type Users = BTreeMap<String, BTreeMap<Scram, Credential>>;
@@ -43,6 +46,8 @@ pub struct ClusterFile {
     /// Each ACL, with its line.
     pub acls: Option<BTreeMap<Acl, usize>>,
     pub quotas: Option<BTreeMap<Entity, Located<Quotas>>>,
+    pub client_metrics: Option<NamedConfigs>,
+    pub group_configs: Option<NamedConfigs>,
     pub groups: Option<BTreeMap<String, Located<Offsets>>>,
 }
 

@@ -11,7 +11,7 @@ use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{NodeId, Offset};
 
 use super::tree::{self, Node};
-use super::{ClusterFile, Configs, Located, Offsets, Topic, VERSION, access};
+use super::{ClusterFile, Configs, Located, NamedConfigs, Offsets, Topic, VERSION, access};
 
 const MAX_FILE_MIB: u64 = 64;
 
@@ -26,8 +26,19 @@ pub fn read(path: &Path) -> Result<ClusterFile> {
     if version.number::<u32>("version", 1)? != VERSION {
         return Err(version.error(format_args!("this release reads only version {VERSION}")));
     }
-    let keys = ["version", "configs", "brokers", "topics", "users", "acls", "quotas", "groups"];
-    let [_, configs, brokers, topics, users, acls, quotas, groups] =
+    let keys = [
+        "version",
+        "configs",
+        "brokers",
+        "topics",
+        "users",
+        "acls",
+        "quotas",
+        "client_metrics",
+        "group_configs",
+        "groups",
+    ];
+    let [_, configs, brokers, topics, users, acls, quotas, client_metrics, group_configs, groups] =
         root.fields("the file", keys)?;
     Ok(ClusterFile {
         configs: configs.map(|node| located(node, self::configs(node))).transpose()?,
@@ -36,6 +47,8 @@ pub fn read(path: &Path) -> Result<ClusterFile> {
         users: users.map(|node| located(node, access::users(node))).transpose()?,
         acls: acls.map(access::acls).transpose()?,
         quotas: quotas.map(access::quotas).transpose()?,
+        client_metrics: client_metrics.map(|it| named(it, "client_metrics")).transpose()?,
+        group_configs: group_configs.map(|it| named(it, "group_configs")).transpose()?,
         groups: groups.map(self::groups).transpose()?,
     })
 }
@@ -53,6 +66,11 @@ fn configs(node: &Node) -> Result<Configs> {
         Ok((key.to_string(), located(node, value)?))
     });
     entries.collect()
+}
+
+fn named(node: &Node, section: &str) -> Result<NamedConfigs> {
+    let entries = node.entries(section)?.iter();
+    entries.map(|(name, node)| Ok((name.to_string(), located(node, configs(node))?))).collect()
 }
 
 fn brokers(node: &Node) -> Result<BTreeMap<NodeId, Located<Configs>>> {

@@ -25,6 +25,8 @@ mod tag {
     pub const IMAGE_DELETED_TOPICS: u32 = 2;
     pub const IMAGE_SHOULD_VOTE: u32 = 3;
     pub const IMAGE_RECOVERIES: u32 = 4;
+    pub const IMAGE_GROUP_OVERRIDES: u32 = 5;
+    pub const IMAGE_CLIENT_METRICS: u32 = 6;
     pub const BROKER_FILE_SETTINGS: u32 = 0;
     pub const PARTITION_ASSIGNMENTS: u32 = 0;
     pub const PARTITION_ADOPTS: u32 = 1;
@@ -87,6 +89,8 @@ impl Format for Image {
                 .with(tag::IMAGE_SHOULD_VOTE, &self.should_vote)
                 .with(tag::IMAGE_RECOVERIES, &self.recoveries)
                 .with(tag::IMAGE_FILE_SETTINGS, &self.file_settings)
+                .with(tag::IMAGE_GROUP_OVERRIDES, &self.group_overrides)
+                .with(tag::IMAGE_CLIENT_METRICS, &self.client_metrics)
                 .with(tag::IMAGE_DELETED_TOPICS, &Vec::from_iter(self.deleted_topics.iter())),
         }
     }
@@ -107,6 +111,8 @@ impl Format for Image {
             deleted_topics: deleted.into_iter().collect(),
             cluster_overrides: stored.cluster_overrides,
             broker_overrides: stored.broker_overrides.into_iter().collect(),
+            group_overrides: stored.tags.get(tag::IMAGE_GROUP_OVERRIDES)?,
+            client_metrics: stored.tags.get(tag::IMAGE_CLIENT_METRICS)?,
             file_settings: stored.tags.get(tag::IMAGE_FILE_SETTINGS)?,
             default_min_isr: stored.default_min_isr,
             last_broker_epoch: stored.last_broker_epoch,
@@ -316,6 +322,8 @@ pub enum StoredRecord<T> {
     Level(FeatureLevel),
     FileSettings(Arc<Overrides>),
     ShouldVote(NodeId, bool),
+    GroupOverrides(Arc<str>, Arc<Overrides>),
+    ClientMetrics(Arc<str>, Arc<Overrides>),
 }
 
 impl Format for Record {
@@ -343,6 +351,8 @@ impl Format for Record {
             Self::Level(level) => Stored::Level(*level),
             Self::FileSettings(values) => Stored::FileSettings(values.clone()),
             Self::ShouldVote(node, votes) => Stored::ShouldVote(*node, *votes),
+            Self::GroupOverrides(id, values) => Stored::GroupOverrides(id.clone(), values.clone()),
+            Self::ClientMetrics(name, it) => Stored::ClientMetrics(name.clone(), it.clone()),
         };
         (stored, T::default())
     }
@@ -369,6 +379,8 @@ impl Format for Record {
             Stored::Level(level) => Self::Level(readable(level)?),
             Stored::FileSettings(values) => Self::FileSettings(values),
             Stored::ShouldVote(node, votes) => Self::ShouldVote(node, votes),
+            Stored::GroupOverrides(id, values) => Self::GroupOverrides(id, values),
+            Stored::ClientMetrics(name, values) => Self::ClientMetrics(name, values),
         })
     }
 }

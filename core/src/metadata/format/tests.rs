@@ -146,6 +146,18 @@ fn a_reassignments_throttle_keeps_its_bytes() {
 }
 
 #[test]
+fn the_settings_of_groups_and_subscriptions_keep_their_bytes() {
+    let records = vec![
+        Record::GroupOverrides("g".into(), overrides("a")),
+        Record::ClientMetrics("m".into(), overrides("b")),
+    ];
+    let mut image = Image::default();
+    records.iter().for_each(|record| image.replay(record));
+    check(FeatureLevel::V2, records, "02 02 10 0167 01016b0161 00 11 016d 01016b0162 00");
+    assert_eq!(decode(&encode(FeatureLevel::V2, &image)), Ok(image));
+}
+
+#[test]
 fn a_tagged_field_of_a_later_release_is_skipped() {
     let mut bytes = encode(FeatureLevel::V2, &partition());
     assert_eq!(bytes.pop(), Some(0));
