@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use penstock_config::TopicConfig;
-use penstock_core::Offset;
+use penstock_core::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
 
 use super::damage::SegmentView;
@@ -53,6 +53,8 @@ pub struct Compaction {
     segments: VecDeque<(Summary, SegmentView)>,
     /// The last offset of each producer's last batch, whose header must stay.
     last_batches: BTreeSet<Offset>,
+    /// The leader epoch of the last batch that the round has rewritten.
+    last_epoch: LeaderEpoch,
     /// The key map, which the first step fills up to `progress.compacted_to`.
     keys: Option<KeyMap>,
     aborted: AbortedRanges,
@@ -176,6 +178,8 @@ impl Log {
             limits,
             segments: (0..).zip(segments).map(|(at, one)| (one.summary, self.view(at))).collect(),
             last_batches: lasts.map(|it| it.base_offset + i64::from(it.records - 1)).collect(),
+            // No replica can have diverged before epoch 0, so where that epoch starts is not needed.
+            last_epoch: LeaderEpoch(0),
             keys: None,
             aborted: AbortedRanges::new(self.transactions.aborted_between(Offset(0), end)),
             retained: RetainedTxns::default(),

@@ -158,16 +158,20 @@ impl Compaction {
             retained: std::mem::take(&mut self.retained),
             removed_markers: Vec::new(),
         };
-        let end = group[group.len() - 1].0.end;
+        let (end, mut last_epoch) = (group[group.len() - 1].0.end, self.last_epoch);
         for (_, view) in group {
             let _: ControlFlow<()> = self.each_batch(view, |batch| {
-                self.filter_batch(&batch, keys, end, &mut cleaned).at("write", path)?;
+                let epoch = batch.header.leader_epoch();
+                let starts_epoch = std::mem::replace(&mut last_epoch, epoch) < epoch;
+                let is_boundary = starts_epoch || batch.header.next_offset() == end;
+                self.filter_batch(&batch, keys, is_boundary, &mut cleaned).at("write", path)?;
                 if cleaned.unwritten.len() >= SCAN_BYTES {
                     self.write_out(&mut cleaned, path)?;
                 }
                 Ok(ControlFlow::Continue(()))
             })?;
         }
+        self.last_epoch = last_epoch;
         self.progress.tombstones_due_ms = cleaned.tombstones_due_ms;
         self.retained = std::mem::take(&mut cleaned.retained);
         self.removed_markers = std::mem::take(&mut cleaned.removed_markers);
@@ -186,18 +190,20 @@ impl Compaction {
         header.next_offset() <= expiry.below && horizon.is_some_and(|due| due <= expiry.by_ms)
     }
 
-    /// Adds a batch's retained records to the cleaned segment. The group's last batch always stays,
-    /// if only as a header, so that a reader in a gap finds a batch to advance by.
+    /// Adds a batch's retained records to the cleaned segment. A batch that `is_boundary` always
+    /// stays, if only as a header. The group's last batch does, so that a reader in a gap finds a
+    /// batch to advance by. A leader epoch's first batch does, so that a replica which copies this
+    /// log learns where the epoch starts, and as leader has a diverged follower truncate to there.
     fn filter_batch(
         &self,
         batch: &DecodedBatch,
         keys: &KeyMap,
-        group_end: Offset,
+        is_boundary: bool,
         cleaned: &mut CleanedSegment,
     ) -> io::Result<()> {
         let header = batch.header;
         if header.is_control() {
-            return self.filter_marker(batch, group_end, cleaned);
+            return self.filter_marker(batch, is_boundary, cleaned);
         }
         let is_visible = self.aborted.is_visible(&header);
         let is_mapped = |record: &Record| batch.offset(record) < self.progress.compacted_to;
@@ -219,8 +225,7 @@ impl Compaction {
         let due = horizon.or(new_horizon).filter(|_| has_tombstones);
         cleaned.tombstones_due_ms = cleaned.tombstones_due_ms.into_iter().chain(due).min();
 
-        let must_stay =
-            header.next_offset() == group_end || self.last_batches.contains(&header.last_offset());
+        let must_stay = is_boundary || self.last_batches.contains(&header.last_offset());
         if kept.is_empty() && !must_stay {
             cleaned.has_changed = true;
         } else if kept.len() == batch.records.len() && new_horizon.is_none() {
@@ -233,16 +238,16 @@ impl Compaction {
         Ok(())
     }
 
-    /// Adds a marker to the cleaned segment unless it has expired. A marker that ends the group
+    /// Adds a marker to the cleaned segment unless it has expired. A marker that `is_boundary`
     /// stays whole, since some clients cannot read an empty control batch.
     fn filter_marker(
         &self,
         batch: &DecodedBatch,
-        group_end: Offset,
+        is_boundary: bool,
         cleaned: &mut CleanedSegment,
     ) -> io::Result<()> {
         let (header, interval_bytes) = (batch.header, self.config.index_interval_bytes);
-        if cleaned.retained.needs_marker(&header) || header.next_offset() == group_end {
+        if cleaned.retained.needs_marker(&header) || is_boundary {
             return cleaned.add(&header, batch.stored, interval_bytes);
         }
         let horizon = header.has_delete_horizon().then(|| header.base_timestamp());

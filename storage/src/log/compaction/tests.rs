@@ -172,6 +172,23 @@ fn a_producers_last_batch_keeps_its_header_when_its_records_go() {
 }
 
 #[test]
+fn a_copy_of_a_compacted_log_knows_where_each_leader_epoch_starts() {
+    let (mut leader, mut copy) = (rig(), rig());
+    for epoch in [0, 0, 1, 1, 3, 3, 3, 3, 3, 3, 3, 3, 4, 4] {
+        leader.epoch = epoch;
+        put(&mut leader, &[(200, Some(1))], Codec::None, &mut Contents::new());
+    }
+    close_segment(&mut leader);
+    compact(&mut leader, 1 << 20).unwrap();
+    assert!(contents(&mut leader).keys().all(|offset| *offset >= 14));
+    let kept = batches(&mut leader);
+    assert!(kept.iter().all(|batch| ![3, 5, 13].contains(&batch.header.base_offset().0)));
+    kept.into_iter().for_each(|batch| copy.copy(batch).unwrap());
+    let end_of = |epoch| copy.log.epochs().end_of(LeaderEpoch(epoch), copy.log.end()).1.0;
+    assert_eq!([0, 1, 2, 3].map(end_of), [2, 4, 4, 12]);
+}
+
+#[test]
 fn the_lag_settings_hold_compaction_back_and_force_it() {
     let mut rig = rig();
     rig.wall_ms = 1000;
