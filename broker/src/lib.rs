@@ -23,6 +23,7 @@ mod partition;
 mod rpc;
 mod semaphore;
 mod shard;
+pub mod telemetry;
 mod throttle;
 mod view;
 

@@ -20,6 +20,7 @@ use crate::capacity::Capacity;
 use crate::load::ShardLoads;
 use crate::pacer::Pacer;
 use crate::semaphore::Semaphore;
+use crate::telemetry::Telemetry;
 use crate::throttle::{ClientQuotaManager, Throttle};
 use crate::view::View;
 
@@ -55,6 +56,7 @@ pub struct Node {
     /// Each shard's NUMA node. Empty if that is not known.
     pub numa_nodes: Vec<usize>,
     pub coordinator_memory: Memory,
+    pub telemetry: Telemetry,
     pub reporter: OnceLock<Box<dyn Reporter>>,
     pub audit_log: Option<Arc<AuditLog>>,
     /// By index into `listeners`, for those that take OAuth tokens.
@@ -95,6 +97,7 @@ impl Node {
         Self {
             numa_nodes: Vec::new(),
             coordinator_memory: Memory::default(),
+            telemetry: Telemetry::default(),
             reporter: OnceLock::new(),
             audit_log: None,
             token_validators: BTreeMap::new(),

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::confirmation::Confirmation;
-use crate::output::{Output, cells, commas, table};
+use crate::output::{Output, cells, commas, print_stderr, table};
 use crate::remote::RemoteCommand;
 
 pub type Args = RemoteCommand<Command>;
@@ -116,6 +116,9 @@ fn set(args: SetArgs, existing: &[String], client: &mut Client, output: Output) 
     let given = KEYS.into_iter().zip(values).filter(|(_, value)| value.is_some());
     let changes = Vec::from_iter(given.map(|(key, value)| (key.to_string(), value)));
     client.alter_configs(Resource::ClientMetrics(&name), &changes)?;
+    if !client.has_client_telemetry().unwrap_or(true) {
+        print_stderr("warning: no broker takes clients' metrics. On Penstock, set http.listener");
+    }
     let subscription = [describe(&name, client)?];
     output.show(&text(&subscription), &json!(subscription[0]))
 }

@@ -10,7 +10,8 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
 use kafka_protocol::messages::{
-    DescribeConfigsRequest, IncrementalAlterConfigsRequest, ListConfigResourcesRequest,
+    DescribeConfigsRequest, GetTelemetrySubscriptionsRequest, IncrementalAlterConfigsRequest,
+    ListConfigResourcesRequest,
 };
 use kafka_protocol::protocol::Request;
 use penstock_core::NodeId;
@@ -200,6 +201,15 @@ impl Client {
         check(response.error_code, None, "cannot list what has settings")?;
         let names = response.config_resources.iter().map(|it| it.resource_name.to_string());
         Ok(Some(Vec::from_iter(BTreeSet::from_iter(names))))
+    }
+
+    /// Whether any broker asks clients for their metrics.
+    pub fn has_client_telemetry(&mut self) -> Result<bool> {
+        self.refresh(Some(&[]))?;
+        match self.retry(|client| client.call_any(&GetTelemetrySubscriptionsRequest::default())) {
+            Err(Error::Unsupported { .. }) => Ok(false),
+            response => response.map(|_| true),
+        }
     }
 
     /// Applies changes atomically.

@@ -103,7 +103,6 @@ pub(super) static JVM_ONLY: &[&str] = &[
     "server.max.startup.time.ms",
     "socket.connection.setup.timeout.max.ms",
     "socket.connection.setup.timeout.ms",
-    "telemetry.max.bytes",
     "transaction.abort.timed.out.transaction.cleanup.interval.ms",
     "transaction.state.log.load.buffer.size",
     "unclean.leader.election.interval.ms",

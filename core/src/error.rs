@@ -116,6 +116,8 @@ error_codes! {
     StaleMemberEpoch = 113,
     MismatchedEndpointType = 114,
     UnsupportedEndpointType = 115,
+    UnknownSubscriptionId = 117,
+    TelemetryTooLarge = 118,
     DuplicateVoter = 126,
     VoterNotFound = 127,
     InvalidRegularExpression = 128,

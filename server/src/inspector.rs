@@ -105,6 +105,10 @@ impl Inspector {
         &self.cpus
     }
 
+    pub fn steady_ms(&self) -> u64 {
+        self.shared.now(Instant::now()).steady_ms
+    }
+
     pub fn uptime(&self) -> Duration {
         self.shared.started.elapsed()
     }

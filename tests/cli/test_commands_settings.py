@@ -2,6 +2,7 @@
 
 from admin import Admin
 from commands import Commands
+from monitoring import with_http
 from raw_client import BROKER_RESOURCE
 
 RATE = "follower.replication.throttled.rate"
@@ -62,8 +63,10 @@ def test_a_groups_settings_are_set_shown_and_removed(single):
     assert row()[0] == "default"
 
 
-def test_client_metrics_subscriptions_are_set_listed_and_deleted(single):
-    cli, change = Commands(single), ("client-metrics", "set", "apps")
+def test_client_metrics_subscriptions_are_set_listed_and_deleted(single, start_cluster):
+    change = "client-metrics", "set", "apps"
+    assert b"set http.listener" in Commands(single).run(*change, "--metrics", "*").stderr
+    cli = Commands(start_cluster(1, settings=with_http()))
     assert "needs --metrics" in cli.refusal(*change, "--interval", "1s")
     cli.raw(*change, "--metrics", "a.,b.", "--match", "client_id=app-.*")
     assert "invalid regex for client_id" in cli.refusal(*change, "--match", "client_id=(")

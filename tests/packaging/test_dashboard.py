@@ -2,13 +2,8 @@
 
 import itertools
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import yaml
@@ -19,7 +14,7 @@ from clients import numbered, values, write
 from cluster import REPOSITORY, Cluster, eventually
 from flips import flip_value
 from members import Group
-from monitoring import Scrape, get, with_http
+from monitoring import Scrape, get, promtool, with_http
 from raw_client import RawClient, unknown_topic
 from txn_producer import TxnProducer
 
@@ -35,15 +30,6 @@ RULES = {
 # Prometheus adds these labels to every series.
 TARGET = {"job": "penstock", "instance": "a:9644"}
 KEYWORDS = {"and", "or", "unless"}
-
-
-def promtool(*arguments):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    program = shutil.which("promtool", path=path)
-    assert program, "promtool is missing; scripts/test installs it"
-    done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def dashboard_queries():

@@ -2,7 +2,12 @@
 
 import http.client
 import json
+import os
+import shutil
+import subprocess
+import sys
 from collections import namedtuple
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -44,6 +49,16 @@ def get_json(node, path):
     answer = get(node, path)
     assert answer.status == 200, answer
     return json.loads(answer.text)
+
+
+def promtool(*arguments, feed=None):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    program = shutil.which("promtool", path=path)
+    assert program, "promtool is missing; scripts/test installs it"
+    line = [program, *arguments]
+    done = subprocess.run(line, input=feed, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 class Scrape:

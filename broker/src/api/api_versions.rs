@@ -13,18 +13,23 @@ use crate::api::prelude::*;
 /// Tools take the broker's release from this feature. The level is Kafka's for 3.9.
 pub(super) const METADATA_VERSION: (&str, i16) = ("metadata.version", 21);
 
-fn served() -> ApiVersionsResponse {
-    let apis = APIS.iter().map(|api| {
-        let range = ApiVersion::default().with_api_key(api.key);
-        range.with_min_version(api.advertised_from).with_max_version(api.versions.max)
-    });
+/// A node without an HTTP listener has nowhere to serve clients' metrics, and so asks for none.
+fn served(call: &Call) -> ApiVersionsResponse {
+    let config = &call.ctx.node.config;
+    let serves_metrics = config.http_listener.is_some() || config.https_listener.is_some();
+    let telemetry = [ApiKey::GetTelemetrySubscriptions as i16, ApiKey::PushTelemetry as i16];
+    let apis =
+        APIS.iter().filter(|api| serves_metrics || !telemetry.contains(&api.key)).map(|api| {
+            let range = ApiVersion::default().with_api_key(api.key);
+            range.with_min_version(api.advertised_from).with_max_version(api.versions.max)
+        });
     ApiVersionsResponse::default().with_api_keys(apis.collect())
 }
 
 /// A client that uses a newer version is answered in v0, which every client can read.
 pub(super) fn unsupported(call: &mut Call) -> Step {
     call.header.version = 0;
-    call.reply(&served().with_error_code(ErrorCode::UnsupportedVersion.into()))
+    call.reply(&served(call).with_error_code(ErrorCode::UnsupportedVersion.into()))
 }
 
 /// Kafka's rule for a client's software name and version (KIP-511).
@@ -45,6 +50,9 @@ impl Handler for ApiVersionsRequest {
             let refusal = ErrorCode::InvalidRequest.into();
             return call.reply(&ApiVersionsResponse::default().with_error_code(refusal));
         }
+        if call.header.version >= 3 {
+            call.client = call.client.with_software(software.map(|text| &**text));
+        }
         let (kafkas, level) = (METADATA_VERSION.1, call.ctx.view.image.level.0.into());
         let (oldest, newest) = (FeatureLevel::OLDEST.0.into(), FeatureLevel::NEWEST.0.into());
         let features =
@@ -58,7 +66,7 @@ impl Handler for ApiVersionsRequest {
             key.with_min_version_level(level).with_max_version_level(level)
         });
         call.reply(
-            &served()
+            &served(call)
                 .with_supported_features(supported.into())
                 .with_finalized_features(finalized.into())
                 .with_finalized_features_epoch(call.ctx.view.image.index as i64),

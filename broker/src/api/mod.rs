@@ -36,6 +36,7 @@ pub(crate) mod produce;
 mod raft_voters;
 mod settings_in_force;
 mod snapshot;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 mod throttle_time;
@@ -114,6 +115,8 @@ const APIS: &[Api] = &[
     api::<ListTransactionsRequest>(),
     api::<ConsumerGroupHeartbeatRequest>(),
     api::<ConsumerGroupDescribeRequest>(),
+    api::<GetTelemetrySubscriptionsRequest>(),
+    api::<PushTelemetryRequest>(),
     api::<ListConfigResourcesRequest>(),
     api::<DescribeTopicPartitionsRequest>(),
     api::<AddRaftVoterRequest>(),

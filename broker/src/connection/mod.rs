@@ -112,7 +112,7 @@ impl Connection {
             peer,
             connection_number,
             listener,
-            client: RequestContext::new(peer.ip(), &ctx.node),
+            client: RequestContext::new(peer, &ctx.node),
             sasl: SaslSession::new(&ctx.node.config.listeners[listener]),
             quota: ConnectionQuota::default(),
             requests: VecDeque::new(),
@@ -239,7 +239,7 @@ impl Connection {
         let header = call.header;
         match &step {
             Step::Sasl(_) => {}
-            _ if key == ApiKey::ApiVersions as i16 => {}
+            _ if key == ApiKey::ApiVersions as i16 => self.client = call.client.clone(),
             Step::Fetch(request) => {
                 self.is_follower = replica_id(request, header.version) >= 0
                     && call.auth().may(Operation::ClusterAction, CLUSTER);

@@ -1,6 +1,6 @@
 //! Who sends a connection's requests: the principal, the address and the client id.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,10 +10,14 @@ use crate::node::Node;
 
 /// A longer client id is cut short, since it is stored with each member of a group.
 const MAX_CLIENT_ID_BYTES: usize = 1024;
+const MAX_SOFTWARE_BYTES: usize = 128;
 
 #[derive(Clone)]
 pub(crate) struct RequestContext {
     pub address: IpAddr,
+    pub port: u16,
+    /// The name and version of the client's software, if ApiVersions gave them.
+    pub software: Option<Arc<[String; 2]>>,
     /// The client id of the latest request.
     pub client_id: Box<[u8]>,
     /// For example `User:alice`.
@@ -23,10 +27,10 @@ pub(crate) struct RequestContext {
 }
 
 impl RequestContext {
-    pub fn new(address: IpAddr, node: &Node) -> Rc<Self> {
-        let (address, client_id, principal) =
-            (address.to_canonical(), Box::default(), Arc::default());
-        Self { address, client_id, principal, may_do_anything: false }
+    pub fn new(peer: SocketAddr, node: &Node) -> Rc<Self> {
+        let (address, port) = (peer.ip().to_canonical(), peer.port());
+        let (software, client_id, principal) = Default::default();
+        Self { address, port, software, client_id, principal, may_do_anything: false }
             .with_principal(ANONYMOUS, node)
     }
 
@@ -34,6 +38,12 @@ impl RequestContext {
         let authorizer = node.config.security.authorizer.as_ref();
         let may_do_anything = authorizer.is_none_or(|it| it.super_users.contains(principal));
         Rc::new(Self { principal: principal.into(), may_do_anything, ..self.clone() })
+    }
+
+    pub fn with_software(&self, software: [&str; 2]) -> Rc<Self> {
+        let software =
+            software.map(|text| text[..text.floor_char_boundary(MAX_SOFTWARE_BYTES)].into());
+        Rc::new(Self { software: Some(Arc::new(software)), ..self.clone() })
     }
 
     pub fn subject(&self) -> Subject<'_> {

@@ -23,7 +23,7 @@ pub enum Pool {
     /// Short work that a client is waiting for.
     Urgent,
     Background,
-    /// Validation of produce requests that would take a shard too long.
+    /// Validation of produce requests that would take a shard too long, and of clients' metrics.
     Validation,
     /// Disk reads for readers that have fallen out of the page cache.
     Cold,

@@ -10,6 +10,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Request, StrBytes};
 use penstock_core::Codec;
 use penstock_core::batch::BatchBuilder;
+use penstock_core::protocol::config_resource;
 use penstock_protocol::encode_request;
 use penstock_protocol::frame::PREFIX_BYTES;
 
@@ -66,11 +67,42 @@ fn alter_log_dirs(path: &'static str) -> Vec<u8> {
     frame(&AlterReplicaLogDirsRequest::default().with_dirs(vec![dir]), 2)
 }
 
+/// Sets a group's and a subscription's settings, lists them, and asks for the subscription.
+fn settings() -> Vec<Vec<u8>> {
+    use incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
+    let set = |kind, key: &'static str, value: &'static str| {
+        let config =
+            AlterableConfig::default().with_name(key.into()).with_value(Some(value.into()));
+        let resource = AlterConfigsResource::default().with_resource_type(kind);
+        let resources = vec![resource.with_resource_name(TOPIC).with_configs(vec![config])];
+        frame(&IncrementalAlterConfigsRequest::default().with_resources(resources), 1)
+    };
+    vec![
+        set(config_resource::GROUP, "share.auto.offset.reset", "by_duration:P1DT2H"),
+        set(config_resource::CLIENT_METRICS, "match", "client_id=.*"),
+        set(config_resource::CLIENT_METRICS, "metrics", "*"),
+        frame(&ListConfigResourcesRequest::default(), 1),
+        frame(&GetTelemetrySubscriptionsRequest::default(), 0),
+    ]
+}
+
+/// A push of one gauge, under the subscription of [`settings`].
+fn push_telemetry() -> Vec<u8> {
+    /// OTLP for a gauge `m` whose point has the value 1 and the attribute `k`.
+    const METRICS: &[u8] =
+        b"\x0a\x19\x12\x17\x12\x15\x0a\x01m\x2a\x10\x0a\x0e\x31\x01\0\0\0\0\0\0\0\x3a\x03\x0a\x01k";
+    let push = PushTelemetryRequest::default()
+        .with_client_instance_id(penstock_core::Uuid([7; 16]).into())
+        .with_subscription_id(1290647184);
+    frame(&push.with_metrics(Bytes::from_static(METRICS)), 0)
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     vec![
         crate::joined(&[produce()]),
         crate::joined(&[create_topic(1), find_coordinator(0)]),
         crate::joined(&change_voters()),
+        crate::joined(&[settings(), vec![push_telemetry()]].concat()),
         crate::joined(&[alter_log_dirs("/more"), produce(), alter_log_dirs("/data")]),
     ]
 }

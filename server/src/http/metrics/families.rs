@@ -12,9 +12,18 @@ use crate::http::counters::ShardLoad;
 
 pub(super) fn expose(scrape: &Scrape) -> Exposition {
     let mut out = Exposition::default();
-    for part in
-        [node, traffic, requests, shards, replication, storage, groups, transactions, process]
-    {
+    for part in [
+        node,
+        traffic,
+        requests,
+        shards,
+        replication,
+        storage,
+        groups,
+        transactions,
+        clients,
+        process,
+    ] {
         part(scrape, &mut out);
     }
     out
@@ -222,6 +231,40 @@ fn transactions(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_unstable_records", &["topic", "partition"],
         "Records past the last stable offset, which read_committed consumers cannot fetch yet.");
     blocking().for_each(|one| out.sample(&[&one.id.topic, &one.id.index.to_string()], one.unstable_records));
+}
+
+#[rustfmt::skip]
+fn clients(scrape: &Scrape, out: &mut Exposition) {
+    const SERIES: &[&str] =
+        &["metric", "client_id", "client_instance_id", "principal", "broker", "topic", "partition", "attributes"];
+    let report = &scrape.telemetry;
+    out.family("penstock_client_info",
+        &["client_id", "client_instance_id", "principal", "software_name", "software_version", "address", "group", "transactional_id"],
+        "Always 1, for each client that has pushed metrics.");
+    for (it, pushed) in &report.clients {
+        let (id, [name, version]) = (it.id.to_string(), &it.software);
+        out.sample(&[&it.client_id, &id, &it.principal, name, version, &it.address, &pushed.group, &pushed.transactional_id], 1);
+    }
+    for (is_counter, name, help) in [
+        (false, "penstock_client_metric_value", "A gauge that a client pushed, in the client's own unit."),
+        (true, "penstock_client_metric_total", "A counter that a client pushed, in the client's own unit."),
+    ] {
+        out.family(name, SERIES, help);
+        for (client, pushed) in &report.clients {
+            let id = client.id.to_string();
+            for (it, sample) in pushed.samples.iter().filter(|(_, sample)| sample.is_counter == is_counter) {
+                let labels = [&it.metric, &client.client_id, &id, &client.principal, &it.broker, &it.topic, &it.partition, &it.attributes];
+                out.sample(&labels.map(String::as_str), sample.value);
+            }
+        }
+    }
+    out.family("penstock_client_metric_pushes_total", &["error"], "Pushes of clients' metrics, by their error or `None`.");
+    for (code, count) in &report.pushes {
+        let error = if *code == 0 { "None".into() } else { format!("{:?}", ErrorCode::from(*code)) };
+        out.sample(&[&error], count);
+    }
+    out.single("penstock_client_metric_series_dropped_total",
+        "Series left out of clients' pushes, for being over a limit or neither a gauge nor a sum.", Some(report.dropped_series));
 }
 
 fn process(scrape: &Scrape, out: &mut Exposition) {

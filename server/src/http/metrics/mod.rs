@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use penstock_broker::telemetry;
 use penstock_client::groups::GroupOffsets;
 use penstock_host::process::ProcessStats;
 use penstock_security::Expiry;
@@ -42,6 +43,7 @@ struct Scrape {
     scan: Option<Arc<Scan>>,
     /// The lag in records and in seconds of the groups that this node coordinates, by group and topic.
     lags: BTreeMap<(String, String), (Option<u64>, Option<f64>)>,
+    telemetry: telemetry::Report,
     process: ProcessStats,
 }
 
@@ -73,6 +75,7 @@ pub(crate) fn render(monitor: &Monitor) -> String {
         ],
         lags: scan.as_ref().map(|scan| own_lags(monitor, scan)).unwrap_or_default(),
         scan,
+        telemetry: node.telemetry.report(image, inspector.steady_ms()),
         process: ProcessStats::of_this_process(),
     };
     families::expose(&scrape).text
