@@ -8,10 +8,14 @@ use penstock_core::{Codec, Millis};
 use super::Overrides;
 use super::group_settings::{GroupDefaults, GroupSettings};
 use super::setting::Effect::Supported;
-use super::setting::Kind::{AnyOf, Int, Long, Short};
+use super::setting::Kind::{self, AnyOf, CustomText, Int, Long, Short};
 use super::setting::{Conflict, INT, LONG, Setting, Values, row};
 
 const REPLICATION_FACTOR: &str = "offsets.topic.replication.factor";
+const MIGRATION_POLICY: &str = "group.consumer.migration.policy";
+const POLICIES: Kind = CustomText("one of bidirectional, upgrade, downgrade, disabled", |text| {
+    ["bidirectional", "upgrade", "downgrade", "disabled"].contains(&&*text.to_lowercase())
+});
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
@@ -40,6 +44,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         "The highest consumer.heartbeat.interval.ms of a group."),
     row(Supported, "group.consumer.max.size", Int(1, INT), "2147483647",
         "The most members in a group on the consumer protocol."),
+    row(Supported, MIGRATION_POLICY, POLICIES, "bidirectional",
+        "Whether a group that has members may change to the consumer protocol (upgrade), and back (downgrade)."),
     row(Supported, "group.share.session.timeout.ms", Int(1, INT), "45000",
         "The session timeout of a share group's member."),
     row(Supported, "group.share.min.session.timeout.ms", Int(1, INT), "45000",
@@ -98,6 +104,10 @@ pub(super) static SETTINGS: &[Setting] = &[
 pub struct GroupConfig {
     pub offers_consumer_protocol: bool,
     pub offers_share_protocol: bool,
+    /// Whether a classic group that has members may change to the consumer protocol.
+    pub allows_upgrade: bool,
+    /// Whether a group changes back to the classic protocol once it has only classic members.
+    pub allows_downgrade: bool,
     pub initial_rebalance_delay_ms: Millis,
     pub session_timeouts_ms: RangeInclusive<Millis>,
     pub max_members: usize,
@@ -134,9 +144,12 @@ impl GroupConfig {
         let defaults = GroupDefaults::read(values, set)?;
         let classic = ordered("group.min.session.timeout.ms", "group.max.session.timeout.ms")?;
         let protocols = values.list("group.coordinator.rebalance.protocols");
+        let policy = values.get::<String>(MIGRATION_POLICY).to_lowercase();
         Ok(Self {
             offers_consumer_protocol: protocols.iter().any(|name| name == "consumer"),
             offers_share_protocol: protocols.iter().any(|name| name == "share"),
+            allows_upgrade: ["bidirectional", "upgrade"].contains(&&*policy),
+            allows_downgrade: ["bidirectional", "downgrade"].contains(&&*policy),
             initial_rebalance_delay_ms: values.get("group.initial.rebalance.delay.ms"),
             session_timeouts_ms: classic,
             max_members: values.get("group.max.size"),

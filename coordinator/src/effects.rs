@@ -13,7 +13,7 @@ pub struct Effects {
     pub markers: Vec<TxnMarker>,
     /// The work that the coordinator did, apart from encoding `records`.
     pub work: Work,
-    /// A warning for the log, if a limit on memory caused a refusal.
+    /// A warning for the log, about a refusal whose cause the client may not be told.
     pub refusal: Option<String>,
 }
 

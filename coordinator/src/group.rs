@@ -1,7 +1,8 @@
-//! One group: its offsets, and its members under either protocol. An empty group may change protocol.
+//! One group: its offsets, and its members under either protocol. Members of both protocols make
+//! it a group on the consumer protocol.
 
 use std::cell::LazyCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_core::metadata::Image;
 use penstock_core::protocol::TRANSACTIONS_TOPIC;
@@ -16,8 +17,8 @@ use crate::offsets::Offsets;
 use crate::request::offsets::Committed;
 use crate::work::{self, Work};
 use crate::{
-    Context, Description, Listing, MAX_STORED_BYTES, MemberIdentity, NamedPartition, Record,
-    Request, Response, Token, api_error,
+    Context, Description, Listing, MAX_STORED_BYTES, MemberIdentity, NamedPartition,
+    OffsetAndMetadata, Record, Request, Response, Token, api_error,
 };
 
 /// The memory of a group apart from its id, members and offsets.
@@ -27,6 +28,9 @@ const GROUP_BYTES: usize = 1024;
 pub(crate) struct Group {
     membership: Membership,
     offsets: Offsets,
+    /// During a load, the members' records beside a classic group that has members of its own. They
+    /// count only once the record of an upgrade follows.
+    staged: BTreeMap<String, consumer::Member>,
     pub timer: Option<Millis>,
     /// The group's key in the coordinator's queue of jobs.
     pub queued: Option<(Priority, u64)>,
@@ -61,6 +65,10 @@ pub(crate) enum Change {
     Offset(NamedPartition, Option<Committed>),
     Group(Option<Membership>),
     Member(String, Option<consumer::Member>),
+}
+
+fn delete_members(members: BTreeMap<String, consumer::Member>, ctx: &mut Context) {
+    ctx.effects.records.extend(members.keys().map(|id| Record::member::<()>(ctx.group, id, None)));
 }
 
 impl Group {
@@ -153,19 +161,34 @@ impl Group {
             (Change::Offset(at, Some(committed)), _) => self.offsets.insert(id, at, committed),
             (Change::Offset(partition, None), _) => _ = self.offsets.remove(id, &partition),
             (Change::Group(Some(Consumer(new))), Consumer(old)) => old.replay(new),
-            (Change::Group(new), membership) => *membership = new.unwrap_or_default(),
+            (Change::Group(Some(Consumer(mut new))), membership) => {
+                for (id, member) in std::mem::take(&mut self.staged) {
+                    new.replay_member(id, Some(member));
+                }
+                *membership = Consumer(new);
+            }
+            (Change::Group(new), membership) => {
+                if let Consumer(mut old) = std::mem::replace(membership, new.unwrap_or_default()) {
+                    self.staged = old.take_members();
+                }
+            }
             (Change::Member(id, member), Consumer(group)) => group.replay_member(id, member),
+            (Change::Member(id, Some(member)), Classic(group)) if !group.is_empty() => {
+                self.staged.insert(id, member);
+            }
             // Compaction may have left a member's record ahead of its group's.
             (Change::Member(id, member @ Some(_)), membership) => {
                 let mut group = ConsumerGroup::default();
                 group.replay_member(id, member);
                 *membership = Consumer(group);
             }
-            (Change::Member(_, None), _) => {}
+            (Change::Member(id, None), _) => _ = self.staged.remove(&id),
         }
     }
 
     pub fn resume(&mut self, ctx: &mut Context) {
+        // The log ended in the middle of a change of protocol.
+        delete_members(std::mem::take(&mut self.staged), ctx);
         match &mut self.membership {
             Classic(group) => group.resume(ctx),
             Consumer(group) => group.resume(ctx),
@@ -187,10 +210,19 @@ impl Group {
         self.store(ctx);
     }
 
+    /// Downgrades the group if that is due, and writes its record if that is out of date.
     fn store(&mut self, ctx: &mut Context) {
+        let mut former_members = BTreeMap::new();
+        if let Consumer(group) = &mut self.membership
+            && let Some(classic) = group.downgraded(ctx)
+        {
+            former_members = group.take_members();
+            self.membership = Classic(classic);
+        }
         if std::mem::take(&mut self.last_rebalance().must_store) {
             ctx.effects.records.push(Record::group(ctx.group, Some(&self.membership)));
         }
+        delete_members(former_members, ctx);
     }
 
     /// Handles a request. Returns `None` if the reply is sent through `ctx`, now or later.
@@ -241,7 +273,7 @@ impl Group {
                 self.membership = Classic(fresh);
                 return self.decide(token, Request::Join(join), ctx);
             }
-            (Request::Join(_), _) => return Err(api_error(ErrorCode::InconsistentGroupProtocol)),
+            (Request::Join(join), Consumer(group)) => group.classic_join(*join, ctx)?,
             (Request::Sync { identity, protocol_type, protocol, assignments }, Classic(group)) => {
                 return group.sync(token, &identity, (protocol_type, protocol), assignments, ctx);
             }
@@ -255,8 +287,11 @@ impl Group {
             (Request::Leave(all), Consumer(group)) => {
                 Response::Each(group.remove_members(all.iter().map(|(identity, _)| identity), ctx))
             }
-            (Request::Sync { .. } | Request::Heartbeat(_), _) => {
-                return Err(api_error(ErrorCode::UnknownMemberId));
+            (Request::Sync { identity, protocol_type, protocol, .. }, Consumer(group)) => {
+                group.classic_sync(&identity, (protocol_type, protocol), ctx)?
+            }
+            (Request::Heartbeat(identity), Consumer(group)) => {
+                group.classic_heartbeat(&identity, ctx)?
             }
             (Request::ConsumerHeartbeat(heartbeat), Consumer(group)) => {
                 group.heartbeat(*heartbeat, ctx)?
@@ -268,24 +303,31 @@ impl Group {
                 self.change_protocol(Consumer(ConsumerGroup::default()), ctx);
                 return self.decide(token, Request::ConsumerHeartbeat(heartbeat), ctx);
             }
-            (Request::ConsumerHeartbeat(_), _) if is_empty => {
-                return Err(api_error(ErrorCode::UnknownMemberId));
+            (Request::ConsumerHeartbeat(heartbeat), Classic(group))
+                if heartbeat.identity.generation == 0 =>
+            {
+                ConsumerGroup::check(&heartbeat, ctx)?;
+                self.membership = Consumer(ConsumerGroup::upgraded(group, &heartbeat, ctx)?);
+                return self.decide(token, Request::ConsumerHeartbeat(heartbeat), ctx);
             }
             (Request::ConsumerHeartbeat(_), _) => {
-                let cause =
-                    format!("group {id} has members on the classic protocol; stop them first");
-                return Err(ErrorCode::GroupIdNotFound.because(cause));
+                return Err(api_error(ErrorCode::UnknownMemberId));
             }
-            (Request::Commit { identity, offsets, retention_ms }, _) => {
-                self.check_committer(&identity, ctx)?;
+            (Request::Commit { identity, offsets, retention_ms, topic_ids }, _) => {
+                self.check_committer(&identity, &offsets, ctx)?;
                 let sizes = offsets.iter().map(|(at, position)| position.stored_bytes(id, at));
                 if sizes.sum::<usize>() > MAX_STORED_BYTES {
                     return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
                 }
-                Response::Each(self.offsets.commit(offsets, retention_ms, ctx))
+                Response::Each(self.offsets.commit(
+                    offsets,
+                    retention_ms,
+                    topic_ids.as_deref(),
+                    ctx,
+                ))
             }
             (Request::TxnOffsetCommit { identity, offsets, id_and_epoch, serial }, _) => {
-                self.check_transactional_committer(&identity, ctx)?;
+                self.check_transactional_committer(&identity, &offsets, ctx)?;
                 let (errors, taken) = Committed::check_all(offsets, None, ctx);
                 // Pending offsets are brief, so a group of any size may use the headroom for them.
                 let held = (!self.offsets.is_empty()).then_some(0);
@@ -298,7 +340,7 @@ impl Group {
             }
             (Request::FetchOffsets { identity, partitions, require_stable }, membership) => {
                 if let (Consumer(group), false) = (membership, identity.member.is_empty()) {
-                    group.check_epoch(&identity)?;
+                    group.check_epoch(&identity, None, ctx.image)?;
                 }
                 // A deposed coordinator cannot commit this record, so it serves no stale offsets.
                 if require_stable && ctx.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
@@ -350,6 +392,7 @@ impl Group {
     fn check_committer(
         &mut self,
         identity: &MemberIdentity,
+        offsets: &[(NamedPartition, OffsetAndMetadata)],
         ctx: &Context,
     ) -> Result<(), ApiError> {
         let is_from_outside = identity.generation < 0 && self.is_empty();
@@ -358,7 +401,7 @@ impl Group {
             _ if is_from_outside => Ok(()),
             _ if is_dead => Err(api_error(ErrorCode::GroupIdNotFound)),
             Classic(group) => group.check_committer(identity, ctx),
-            Consumer(group) => group.check_epoch(identity),
+            Consumer(group) => group.check_epoch(identity, Some(offsets), ctx.image),
         }
     }
 
@@ -367,12 +410,13 @@ impl Group {
     fn check_transactional_committer(
         &mut self,
         identity: &MemberIdentity,
+        offsets: &[(NamedPartition, OffsetAndMetadata)],
         ctx: &Context,
     ) -> Result<(), ApiError> {
         if identity.generation < 0 && identity.member.is_empty() && identity.instance.is_none() {
             return Ok(());
         }
-        self.check_committer(identity, ctx).or_else(|error| match error.code {
+        self.check_committer(identity, offsets, ctx).or_else(|error| match error.code {
             ErrorCode::RebalanceInProgress => Ok(()),
             ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch => {
                 Err(api_error(ErrorCode::IllegalGeneration))

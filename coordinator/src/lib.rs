@@ -121,7 +121,9 @@ impl Coordinator {
         let (id, change) = match record::decode_key(key).ok_or(Unreadable)? {
             Key::Offset(id, at) => (id, Change::Offset(at, record::decode_offset(value)?)),
             Key::Group(id) => (id, Change::Group(record::decode_state(value)?)),
-            Key::Member(id, member) => (id, Change::Member(member, record::decode_state(value)?)),
+            Key::Member(id, member) => {
+                (id, Change::Member(member, consumer::Member::decode(value)?))
+            }
             Key::PendingOffsets(producer) => {
                 self.pending.replay(producer, record::decode_state(value)?);
                 return Ok(());

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use penstock_core::ErrorCode;
 use penstock_core::metadata::Image;
+use penstock_core::{ErrorCode, TopicId};
 
 use crate::request::offsets::{Committed, FetchedOffsets, MAP_BYTES, topic_id};
 use crate::work::{self, PIECE};
@@ -41,6 +41,18 @@ impl Committed {
     }
 }
 
+/// Takes the offsets that `is_refused` picks out of `taken`. `errors` has a `None` for each of `taken`.
+fn refuse(
+    errors: &mut [Option<ErrorCode>],
+    taken: &mut Vec<(NamedPartition, Committed)>,
+    is_refused: impl Fn(&(NamedPartition, Committed)) -> bool,
+    code: ErrorCode,
+) {
+    let open = errors.iter_mut().filter(|error| error.is_none());
+    open.zip(&*taken).for_each(|(error, one)| *error = is_refused(one).then_some(code));
+    taken.retain(|one| !is_refused(one));
+}
+
 impl Offsets {
     pub fn is_empty(&self) -> bool {
         self.by_partition.is_empty()
@@ -70,9 +82,15 @@ impl Offsets {
         &mut self,
         offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
         retention_ms: Option<i64>,
+        topic_ids: Option<&BTreeSet<TopicId>>,
         ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
         let (mut errors, mut taken) = Committed::check_all(offsets, retention_ms, ctx);
+        // A topic may have been created again since the request's id was turned into its name.
+        if let Some(ids) = topic_ids {
+            let is_recreated = |one: &(_, Committed)| !ids.contains(&one.1.topic);
+            refuse(&mut errors, &mut taken, is_recreated, ErrorCode::UnknownTopicId);
+        }
         self.refuse_growth(&mut errors, &mut taken, ctx);
         let records = &mut ctx.effects.records;
         if ctx.pending.unstable(ctx.group).next().is_some() {
@@ -86,8 +104,7 @@ impl Offsets {
         errors
     }
 
-    /// Refuses the offsets that need more memory, unless there is room for all of them. `errors`
-    /// has a `None` for each of `taken`.
+    /// Refuses the offsets that need more memory, unless there is room for all of them.
     fn refuse_growth(
         &self,
         errors: &mut [Option<ErrorCode>],
@@ -107,9 +124,7 @@ impl Offsets {
         };
         let total: usize = taken.iter().map(growth).sum();
         if ctx.offset_memory.admit(map + total, held, code).is_err() {
-            let open = errors.iter_mut().filter(|error| error.is_none());
-            open.zip(&*taken).for_each(|(error, one)| *error = (growth(one) > 0).then_some(code));
-            taken.retain(|one| growth(one) == 0);
+            refuse(errors, taken, |one| growth(one) > 0, code);
         }
     }
 

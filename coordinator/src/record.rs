@@ -31,6 +31,8 @@ const MEMBER_KEY: i16 = 10_001;
 const PENDING_OFFSETS_KEY: i16 = 10_002;
 const TRANSACTION_KEY: i16 = 10_003;
 const VERSION: i16 = 1;
+/// The version of a member's record from feature level 2 on.
+const MEMBER_V2: [u8; 2] = 2i16.to_be_bytes();
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -79,6 +81,11 @@ impl Record {
 
     pub(crate) fn member<T: Serialize>(group: &str, id: &str, state: Option<&T>) -> Self {
         Self { key: key(MEMBER_KEY, &[group, id]), value: state.map(encode_state) }
+    }
+
+    pub(crate) fn member_v2(group: &str, id: &str, state: &impl Serialize) -> Self {
+        let value = postcard::to_extend(state, MEMBER_V2.to_vec()).expect("plain data encodes");
+        Self { key: key(MEMBER_KEY, &[group, id]), value: Some(value) }
     }
 
     pub(crate) fn pending_offsets<T: Serialize>(producer: ProducerId, state: Option<&T>) -> Self {
@@ -141,6 +148,14 @@ pub(crate) fn decode_state<T: DeserializeOwned>(
     let read =
         |value: &[u8]| postcard::from_bytes(value.strip_prefix(&VERSION.to_be_bytes())?).ok();
     value.map(|value| read(value).ok_or(Unreadable)).transpose()
+}
+
+/// Decodes what [`Record::member_v2`] wrote. Returns `None` for a tombstone or another version.
+pub(crate) fn decode_v2<T: DeserializeOwned>(
+    value: Option<&[u8]>,
+) -> Result<Option<T>, Unreadable> {
+    let state = value.and_then(|value| value.strip_prefix(&MEMBER_V2));
+    state.map(|state| postcard::from_bytes(state).map_err(|_| Unreadable)).transpose()
 }
 
 pub(crate) fn decode_offset(value: Option<&[u8]>) -> Result<Option<Committed>, Unreadable> {

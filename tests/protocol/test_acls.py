@@ -81,6 +81,7 @@ def requests(topic):
     named, group, txn = {"name": name}, {"group_id": name}, {"transactional_id": name}
     parts = {"topics": [named | {"partitions": [{}]}]}
     indexes = {"topics": [named | {"partition_indexes": [0]}]}
+    by_id = named | {"topic_id": topic.id}
     resources = {"resources": [{"resource_type": 2, "resource_name": name}]}
     describe, read_group = on(TOPIC, DESCRIBE), on(GROUP, READ)
     write_id, alter = on(TRANSACTIONAL_ID, WRITE), cluster(access.ALTER)
@@ -109,9 +110,15 @@ def requests(topic):
         "Heartbeat": (group, NO_GROUP, read_group),
         "LeaveGroup": (group | {"members": [{"member_id": "a"}]}, NO_GROUP, read_group),
         "ConsumerGroupHeartbeat": (group, NO_GROUP, read_group),
-        "OffsetCommit": (group | parts, NO_GROUP, read_group + on(TOPIC, READ)),
+        "OffsetCommit": (
+            group | {"topics": [by_id | {"partitions": [{}]}]},
+            NO_GROUP,
+            read_group + on(TOPIC, READ),
+        ),
         "OffsetFetch": (
-            group | indexes | {"groups": [group | indexes]},
+            group
+            | indexes
+            | {"groups": [group | {"topics": [by_id | {"partition_indexes": [0]}]}]},
             NO_GROUP,
             on(GROUP, DESCRIBE) + describe,
         ),
@@ -219,7 +226,7 @@ def test_every_api_is_refused_before_authentication_and_without_permission(
 
     def is_refused(api):
         fields, refusal, _ = table[api]
-        response = client.request(api, **fields)
+        response = client.request(api, VERSIONS[api][-1], **fields)
         is_hidden = isinstance(refusal, str) and not getattr(response, refusal)
         return is_hidden or codes(response) & refusals
 

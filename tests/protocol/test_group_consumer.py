@@ -4,7 +4,7 @@ import pytest
 
 import wire
 from cluster import eventually
-from members import Classic, Consumer, Group
+from members import Classic, Consumer, Group, subscription
 from raw_client import every_version, fresh_name
 
 LEAVING, AWAY = -1, -2
@@ -102,7 +102,7 @@ def test_a_static_member_keeps_its_partitions_while_it_is_away(group):
     assert other.heartbeat() == all_of(topic, 1)
 
 
-def test_a_group_changes_protocol_only_while_empty_and_keeps_its_offsets(group):
+def test_a_group_that_is_not_of_consumers_changes_protocol_only_while_empty(group):
     topic = group.create().name
     classic, consumer = Classic(group).settle_alone(), Consumer(group, topic)
     classic.commit(topic, 5)
@@ -112,6 +112,31 @@ def test_a_group_changes_protocol_only_while_empty_and_keeps_its_offsets(group):
     assert Classic(group).try_join().error_code == wire.INCONSISTENT_GROUP_PROTOCOL
     consumer.heartbeat(member_epoch=LEAVING)
     assert Classic(group).settle_alone().offsets() == {(topic, 0): 5}
+
+
+def test_both_protocols_share_a_group_until_only_classic_members_are_left(group):
+    topic = group.create(partitions=2)
+    protocols = [{"name": "range", "metadata": subscription(topic.name)}]
+    classic = Classic(group, protocol_type="consumer", protocols=protocols)
+    consumer = Consumer(group, topic.name)
+    assert consumer.heartbeat() == all_of(topic, 2)
+    assert (classic.join().leader, classic.heartbeat()) == ("", wire.NONE)
+    types = {it.member_id: it.member_type for it in group.described_consumers().members}
+    assert types == {classic.id: 0, consumer.id: 1}
+    first_epoch, [(_, kept)] = consumer.epoch, consumer.heartbeat()
+    consumer.heartbeat()
+    stale = {"generation_id_or_member_epoch": first_epoch}
+    assert consumer.commit(topic.name, 1, kept, **stale) == wire.NONE
+    assert consumer.commit(topic.name, 1, 1 - kept, **stale) == wire.STALE_MEMBER_EPOCH
+    assert classic.heartbeat() == wire.REBALANCE_IN_PROGRESS
+    classic.join()
+    topics = wire.pack("hi", 0, 1) + wire.string(topic.name) + wire.pack("ii", 1, 1 - kept)
+    assert classic.sync().assignment == topics + wire.pack("i", -1)
+    assert classic.commit(topic.name, 1, 1 - kept, **stale) == wire.ILLEGAL_GENERATION
+    consumer.heartbeat(member_epoch=LEAVING)
+    assert (group.listed().group_type, classic.commit(topic.name, 2)) == ("classic", wire.NONE)
+    assert classic.heartbeat() == wire.REBALANCE_IN_PROGRESS
+    assert classic.join().leader == classic.id
 
 
 def test_a_member_that_keeps_what_it_must_give_up_is_removed(group):

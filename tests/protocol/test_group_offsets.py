@@ -6,7 +6,8 @@ import wire
 from batches import parse
 from cluster import eventually
 from members import OFFSETS, Classic, Group, subscription
-from raw_client import Topic, every_version, restart
+from messages import NO_ID
+from raw_client import Topic, every_version, fresh_name, restart
 from wire import batch
 
 
@@ -26,7 +27,7 @@ def test_a_commit_is_stored_or_refused_by_partition(group, version):
     assert found.committed_leader_epoch == (7 if version >= 6 else -1)
 
 
-@every_version("OffsetFetch")
+@pytest.mark.parametrize("version", range(1, 10))
 def test_a_partition_with_no_commit_is_listed_with_minus_one(group, version):
     topic = group.create(partitions=2).name
     asked, none = {topic: [0, 1], "absent": [0]}, {(topic, 1): -1, ("absent", 0): -1}
@@ -36,6 +37,25 @@ def test_a_partition_with_no_commit_is_listed_with_minus_one(group, version):
     partitions = [p for found in group.fetch(asked, version).topics for p in found.partitions]
     assert {(p.error_code, p.metadata) for p in partitions} == {(wire.NONE, "")}
     assert version < 2 or group.offsets(None, version) == {(topic, 0): 9}
+
+
+def test_version_10_names_topics_by_id(group):
+    def fetched(topics):
+        return {
+            (topic.topic_id, p.partition_index): (p.committed_offset, p.error_code)
+            for topic in group.fetch(topics, 10).topics
+            for p in topic.partitions
+        }
+
+    topic, absent = group.create(partitions=2), fresh_name()
+    assert group.commit(topic.name, 9, version=10) == wire.NONE
+    assert group.commit(absent, 9, version=10) == wire.UNKNOWN_TOPIC_ID
+    assert fetched(None) == {(topic.id, 0): (9, wire.NONE)}
+    assert fetched({topic.name: [0, 1], absent: [3]}) == {
+        (topic.id, 0): (9, wire.NONE),
+        (topic.id, 1): (-1, wire.NONE),
+        (NO_ID, 3): (-1, wire.UNKNOWN_TOPIC_ID),
+    }
 
 
 def test_only_a_current_member_commits_for_a_live_group(group):

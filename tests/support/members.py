@@ -33,10 +33,15 @@ class Group(RawClient):
     def identity(self):
         return {}
 
+    def named(self, topic, version):
+        """The field that names a topic in OffsetCommit and OffsetFetch."""
+        by_id = version is not None and version >= 10
+        return {"topic_id": self.describe(topic).topic_id} if by_id else {"name": topic}
+
     def commit(self, topic, offset, partition=0, version=None, metadata="", **fields):
         asked = {"partition_index": partition, "committed_offset": offset}
         asked |= {"committed_metadata": metadata, "committed_leader_epoch": 7}
-        topics = [{"name": topic, "partitions": [asked]}]
+        topics = [self.named(topic, version) | {"partitions": [asked]}]
         fields = self.identity() | fields
         response = self.request(
             "OffsetCommit", version, group_id=self.name, topics=topics, **fields
@@ -45,10 +50,12 @@ class Group(RawClient):
 
     def fetch(self, topics=None, version=9, require_stable=False, **fields):
         """The group's part of the response. `topics` maps names to partitions."""
-        topics = topics and [{"name": n, "partition_indexes": p} for n, p in topics.items()]
+        topics = topics and [
+            self.named(n, version) | {"partition_indexes": p} for n, p in topics.items()
+        ]
         asked = {"group_id": self.name, "topics": topics}
         groups = {"groups": [asked | fields], "require_stable": require_stable}
-        response = self.request("OffsetFetch", version, **groups, **asked)
+        response = self.request("OffsetFetch", version, **groups, **(asked if version < 8 else {}))
         return response.groups[0] if version >= 8 else response
 
     def offsets(self, *args, **options):

@@ -49,8 +49,8 @@ VERSIONS = {
     "SyncGroup": range(6),
     "Heartbeat": range(5),
     "LeaveGroup": range(6),
-    "OffsetCommit": range(1, 10),
-    "OffsetFetch": range(1, 10),
+    "OffsetCommit": range(1, 11),
+    "OffsetFetch": range(1, 11),
     "OffsetDelete": range(1),
     "ListGroups": range(6),
     "DescribeGroups": range(7),
@@ -75,6 +75,9 @@ VERSIONS = {
     "DescribeUserScramCredentials": range(1),
     "AlterUserScramCredentials": range(1),
 }
+
+# The default versions of the APIs that most tests give topics' names and no ids.
+BY_NAME = {"OffsetCommit": 9, "OffsetFetch": 9}
 
 Topic = namedtuple("Topic", "name id")
 
@@ -129,7 +132,7 @@ def by_partition(fetched):
 class RawClient(wire.Connection):
     def send_request(self, api, version=None, /, **fields):
         """Sends a request, by default the newest, and returns what `read_response` needs."""
-        codec = Codec(api, VERSIONS[api][-1] if version is None else version)
+        codec = Codec(api, BY_NAME.get(api, VERSIONS[api][-1]) if version is None else version)
         return codec, self.send(codec.key, codec.version, codec.encode(fields))
 
     def read_response(self, pending):

@@ -10,7 +10,7 @@ use super::{ClassicGroup, Member, MemberIdentity, Phase, with_reason};
 use crate::{ClientInfo, Context, Join, Joined, MAX_STORED_BYTES, Response, Token, api_error};
 
 /// The most protocols that a member may offer. Choosing among them takes quadratic time.
-const MAX_PROTOCOLS: usize = 64;
+pub(crate) const MAX_PROTOCOLS: usize = 64;
 /// The most member ids that have been issued but have not joined. A further new member must retry.
 const MAX_PENDING_MEMBERS: usize = 10_000;
 
@@ -127,12 +127,21 @@ impl ClassicGroup {
             return;
         }
         self.last_rebalance.record(format!("member {member} {why}"), ctx);
+        self.interrupt_waiting(ctx);
+        self.await_joins(ctx);
+    }
+
+    /// Tells each member that waits in a JoinGroup or a SyncGroup to join again.
+    pub fn interrupt_waiting(&mut self, ctx: &mut Context) {
         for member in self.members.values_mut() {
             if let waiting @ Some(_) = member.waiting.take() {
                 member.keep_alive(ctx);
                 ctx.reply_error(waiting, RebalanceInProgress);
             }
         }
+    }
+
+    pub(super) fn await_joins(&mut self, ctx: &Context) {
         self.phase = Phase::Joining { not_before: None, deadline: self.rebalance_deadline(ctx) };
         self.sync_by = None;
     }
@@ -157,9 +166,7 @@ impl ClassicGroup {
         let mut here = self.members.iter().filter(|it| it.1.waiting.is_some()).map(|it| it.0);
         let leader = here.clone().find(|id| **id == self.leader).or_else(|| here.next()).cloned();
         if leader.is_none() && !self.is_empty() {
-            self.phase =
-                Phase::Joining { not_before: None, deadline: self.rebalance_deadline(ctx) };
-            return;
+            return self.await_joins(ctx);
         }
         self.generation = self.generation % i32::MAX + 1;
         (self.leader, self.protocol) = (leader.unwrap_or_default(), self.choose_protocol());
@@ -182,7 +189,7 @@ impl ClassicGroup {
     }
 
     /// Chooses, among the protocols that every member supports, the one that most members prefer.
-    fn choose_protocol(&self) -> String {
+    pub(super) fn choose_protocol(&self) -> String {
         let members = || self.members.values();
         let offered = members().take(1).flat_map(|first| &first.protocols).map(|it| &it.0);
         let is_shared = |name: &&String| members().all(|member| member.metadata(name).is_some());

@@ -1,5 +1,6 @@
 //! The classic group protocol: members join, the leader assigns, and all sync. Metadata and
-//! assignments are opaque, so any protocol type works. The group is stored when stable or empty.
+//! assignments are opaque, so any protocol type works. The group is stored when stable or empty,
+//! and as it comes from the consumer protocol.
 
 mod join;
 
@@ -9,6 +10,7 @@ use bytes::{Buf, Bytes};
 use penstock_core::{ApiError, ErrorCode, Millis};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::join::MAX_PROTOCOLS;
 use crate::context::LastRebalance;
 use crate::{
     ClientInfo, Context, DescribedMember, Join, MAX_STORED_BYTES, MemberIdentity, Response, Token,
@@ -25,10 +27,11 @@ const ENTRY_BYTES: usize = 128;
 pub(crate) struct ClassicGroup {
     pub protocol_type: String,
     pub last_rebalance: LastRebalance,
-    generation: i32,
-    protocol: String,
+    pub generation: i32,
+    pub protocol: String,
+    /// Empty in a group that has members only until the rebalance that follows a downgrade.
     leader: String,
-    members: BTreeMap<String, Member>,
+    pub members: BTreeMap<String, Member>,
     #[serde(skip)]
     phase: Phase,
     /// The member ids that have been issued but have not joined yet, each with its expiry time.
@@ -54,13 +57,13 @@ enum Phase {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Member {
-    instance: Option<String>,
-    client: ClientInfo,
-    session_timeout_ms: Millis,
-    rebalance_timeout_ms: Millis,
-    protocols: Vec<(String, Bytes)>,
-    assignment: Bytes,
+pub(crate) struct Member {
+    pub instance: Option<String>,
+    pub client: ClientInfo,
+    pub session_timeout_ms: Millis,
+    pub rebalance_timeout_ms: Millis,
+    pub protocols: Vec<(String, Bytes)>,
+    pub assignment: Bytes,
     #[serde(skip)]
     expires_ms: Millis,
     /// The member's request that waits for the phase to end, and keeps its session alive meanwhile.
@@ -80,7 +83,7 @@ impl Member {
         member_bytes(self.instance.as_deref(), &self.client, &self.protocols)
     }
 
-    fn metadata(&self, protocol: &str) -> Option<&Bytes> {
+    pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         self.protocols.iter().find(|one| one.0 == protocol).map(|one| &one.1)
     }
 
@@ -90,6 +93,20 @@ impl Member {
 }
 
 impl ClassicGroup {
+    /// A group whose members come from the consumer protocol. It rebalances, to get a leader.
+    pub fn without_leader(
+        protocol_type: &str,
+        generation: i32,
+        members: BTreeMap<String, Member>,
+        ctx: &Context,
+    ) -> Self {
+        let protocol_type = protocol_type.into();
+        let mut group = Self { protocol_type, generation, members, ..Self::default() };
+        group.protocol = group.choose_protocol();
+        group.resume(ctx);
+        group
+    }
+
     pub fn is_empty(&self) -> bool {
         self.members.is_empty()
     }
@@ -104,6 +121,9 @@ impl ClassicGroup {
 
     pub fn resume(&mut self, ctx: &Context) {
         self.members.values_mut().for_each(|member| member.keep_alive(ctx));
+        if self.leader.is_empty() && !self.is_empty() {
+            self.await_joins(ctx);
+        }
         self.recount();
     }
 
@@ -334,7 +354,7 @@ impl ClassicGroup {
 }
 
 /// Formats what a member did, with the reason that the member gave.
-fn with_reason(what: &str, reason: Option<String>) -> String {
+pub(crate) fn with_reason(what: &str, reason: Option<String>) -> String {
     match reason.filter(|reason| !reason.is_empty()) {
         Some(reason) => format!("{what} ({reason:.255})"),
         None => what.into(),

@@ -2,25 +2,34 @@
 //! and heartbeats reconcile it. A partition is assigned only once its last owner has revoked it.
 
 pub(crate) mod assign;
+mod assignment_epochs;
+mod classic_members;
+pub(crate) mod embedded;
+mod migration;
 mod subscription;
 mod target;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use penstock_core::ErrorCode::{FencedInstanceId, UnknownMemberId};
-use penstock_core::metadata::Image;
+use penstock_core::metadata::{FeatureLevel, Image};
 use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::context::LastRebalance;
 use crate::pattern::Pattern;
+use crate::record::{self, Unreadable};
+use crate::request::offsets::topic_id;
 use crate::work;
 use crate::{
-    ClientInfo, ConsumerGroupHeartbeat, Context, DescribedMember, MemberIdentity, Partitions,
-    Record, Response, User, api_error,
+    ClientInfo, ConsumerGroupHeartbeat, Context, DescribedMember, MemberIdentity, NamedPartition,
+    OffsetAndMetadata, Partitions, Record, Response, User, api_error,
 };
 use assign::ASSIGNORS;
+use assignment_epochs::AssignmentEpochs;
+use embedded::MAX_SUBSCRIPTION_BYTES;
 use subscription::{RegexMatches, Subscription, Topics};
 pub use target::{Job, Priority};
 use target::{JobState, LARGE_GROUP, PartitionCounts};
@@ -31,7 +40,6 @@ const LEAVING: i32 = -1;
 const STATIC_LEAVING: i32 = -2;
 /// The heartbeat interval for a member that waits for other members to revoke its partitions.
 const EAGER_INTERVAL_MS: Millis = 250;
-const MAX_SUBSCRIPTION_BYTES: usize = 1 << 20;
 /// The memory of a group's maps of members, of each member apart from its strings and partitions,
 /// and of each subscribed name apart from its text.
 const MAPS_BYTES: usize = 3072;
@@ -82,6 +90,9 @@ pub(crate) struct ConsumerGroup {
     /// The member id of each static member, by its instance id.
     #[serde(skip)]
     instances: BTreeMap<String, String>,
+    /// How many of the members are classic.
+    #[serde(skip)]
+    classic_count: usize,
     /// No member times out before this.
     #[serde(skip)]
     next_timeout_ms: Option<Millis>,
@@ -101,6 +112,11 @@ pub(crate) struct Member {
     /// The partitions that the member was told to revoke, and has not yet confirmed revoking.
     revoking: Arc<Partitions>,
     target: Arc<Partitions>,
+    /// This field and `classic` follow the others in the record, from feature level 2 on.
+    #[serde(skip)]
+    assignment_epochs: AssignmentEpochs,
+    #[serde(skip)]
+    classic: Option<Arc<ClassicMetadata>>,
     #[serde(skip)]
     user: Option<Arc<User>>,
     /// The member's memory apart from its partitions, as of when the member was last counted.
@@ -108,8 +124,20 @@ pub(crate) struct Member {
     bytes: usize,
     #[serde(skip)]
     expires_ms: Millis,
+    /// When the member must have revoked its partitions or, if it is classic, joined or synced.
     #[serde(skip)]
     revoke_by: Option<Millis>,
+    /// Whether the member is classic, and has joined without syncing.
+    #[serde(skip)]
+    needs_sync: bool,
+}
+
+/// What a member on the classic protocol joined with.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct ClassicMetadata {
+    session_timeout_ms: Millis,
+    /// At least one protocol, each with its metadata, in order of preference.
+    protocols: Vec<(String, Bytes)>,
 }
 
 /// The memory of a member that has these strings and subscribes to these names.
@@ -124,7 +152,27 @@ impl Member {
         let Self { instance, client, rack, subscription: Subscription { topics, regex }, .. } =
             self;
         let (instance, rack, regex) = (instance.as_deref(), rack.as_deref(), regex.as_deref());
-        member_bytes([Some(id), instance, Some(&client.id), rack, regex], topics)
+        let protocols = self.classic.iter().flat_map(|classic| &classic.protocols);
+        let classic: usize = protocols.map(|(name, it)| NAME_BYTES + name.len() + it.len()).sum();
+        classic + member_bytes([Some(id), instance, Some(&client.id), rack, regex], topics)
+    }
+
+    fn record(&self, id: &str, ctx: &Context) -> Record {
+        match ctx.image.level {
+            FeatureLevel::V1 => Record::member(ctx.group, id, Some(self)),
+            _ => Record::member_v2(ctx.group, id, &(self, &self.assignment_epochs, &self.classic)),
+        }
+    }
+
+    pub fn decode(value: Option<&[u8]>) -> Result<Option<Self>, Unreadable> {
+        if let Some((member, assignment_epochs, classic)) = record::decode_v2(value)? {
+            let member = Self { assignment_epochs, classic, ..member };
+            let has_protocol = member.classic.as_ref().is_none_or(|it| !it.protocols.is_empty());
+            return if has_protocol { Ok(Some(member)) } else { Err(Unreadable) };
+        }
+        let with_epochs =
+            |it: Self| Self { assignment_epochs: AssignmentEpochs::all_in(it.epoch), ..it };
+        Ok(record::decode_state(value)?.map(with_epochs))
     }
 
     /// Whether the member's regex cannot be resolved yet. A member's user is not stored, so a new
@@ -188,8 +236,10 @@ impl ConsumerGroup {
     }
 
     pub fn resume(&mut self, ctx: &Context) {
+        let session_ms = ctx.settings().consumer_session_timeout_ms;
         for (id, mut member) in std::mem::take(&mut self.members) {
-            member.expires_ms = ctx.now.steady_ms + ctx.settings().consumer_session_timeout_ms;
+            let own_ms = member.classic.as_ref().map(|classic| classic.session_timeout_ms);
+            member.expires_ms = ctx.now.steady_ms + own_ms.unwrap_or(session_ms);
             member.revoke_by = (!member.revoking.is_empty())
                 .then_some(ctx.now.steady_ms + member.rebalance_timeout_ms);
             if member.assigned == member.target {
@@ -205,6 +255,7 @@ impl ConsumerGroup {
     fn insert_member(&mut self, id: String, mut member: Member) {
         member.bytes = member.count_bytes(&id);
         self.member_bytes += member.bytes;
+        self.classic_count += usize::from(member.classic.is_some());
         self.held.extend(member.held());
         self.instances.extend(member.instance.clone().map(|instance| (instance, id.clone())));
         self.next_timeout_ms = self.next_timeout_ms.into_iter().chain([member.timeout_ms()]).min();
@@ -214,6 +265,7 @@ impl ConsumerGroup {
     fn take_member(&mut self, id: &str) -> Option<Member> {
         let member = self.members.remove(id)?;
         self.member_bytes -= member.bytes;
+        self.classic_count -= usize::from(member.classic.is_some());
         member.held().for_each(|partition| _ = self.held.remove(partition));
         member.instance.iter().for_each(|instance| _ = self.instances.remove(instance));
         Some(member)
@@ -255,11 +307,35 @@ impl ConsumerGroup {
         pattern.map(drop)
     }
 
-    pub fn check_epoch(&self, identity: &MemberIdentity) -> Result<(), ApiError> {
-        match self.members.get(&identity.member) {
-            Some(member) if member.epoch == identity.generation => Ok(()),
-            Some(_) => Err(api_error(ErrorCode::StaleMemberEpoch)),
-            None => Err(api_error(UnknownMemberId)),
+    fn unknown_member(&self, identity: &MemberIdentity) -> ApiError {
+        let owner = identity.instance.as_ref().and_then(|it| self.instances.get(it));
+        let is_replaced = owner.is_some_and(|owner| *owner != identity.member);
+        api_error(if is_replaced { FencedInstanceId } else { UnknownMemberId })
+    }
+
+    /// Checks the member epoch of an OffsetFetch, or of a commit of `committed`. A commit may have
+    /// an older epoch, if the member has held each of its partitions since then (KIP-1251).
+    pub fn check_epoch(
+        &self,
+        identity: &MemberIdentity,
+        committed: Option<&[(NamedPartition, OffsetAndMetadata)]>,
+        image: &Image,
+    ) -> Result<(), ApiError> {
+        let member =
+            self.members.get(&identity.member).ok_or_else(|| self.unknown_member(identity))?;
+        let is_still_held = |at: &NamedPartition| {
+            topic_id(image, at).map(|topic| PartitionId { topic, index: at.1 }).is_some_and(|id| {
+                (member.assigned.contains(&id) || member.revoking.contains(&id))
+                    && member.assignment_epochs.of(&id) <= identity.generation
+            })
+        };
+        let is_valid = identity.generation == member.epoch
+            || (identity.generation < member.epoch
+                && committed.is_some_and(|all| all.iter().all(|(at, _)| is_still_held(at))));
+        match &member.classic {
+            _ if is_valid => Ok(()),
+            Some(_) => Err(api_error(ErrorCode::IllegalGeneration)),
+            None => Err(api_error(ErrorCode::StaleMemberEpoch)),
         }
     }
 
@@ -360,9 +436,11 @@ impl ConsumerGroup {
             identity.member.clone()
         };
         let owner = identity.instance.as_ref().and_then(|instance| self.instances.get(instance));
-        let member = match owner.map(|id| (id.clone(), self.members[id].epoch)) {
-            Some((other, epoch))
-                if other != id && (epoch != STATIC_LEAVING || self.members.contains_key(&id)) =>
+        // A static classic member does not announce that it stops, so its instance id is always free.
+        let has_left = |member: &Member| member.epoch == STATIC_LEAVING || member.classic.is_some();
+        let member = match owner.map(|id| (id.clone(), has_left(&self.members[id]))) {
+            Some((other, has_left))
+                if other != id && (!has_left || self.members.contains_key(&id)) =>
             {
                 return Err(ErrorCode::UnreleasedInstanceId
                     .because(format!("member {other} has that instance id")));
@@ -381,6 +459,9 @@ impl ConsumerGroup {
         let member = Member {
             instance: identity.instance.clone(),
             epoch: 0,
+            classic: None,
+            revoke_by: None,
+            needs_sync: false,
             expires_ms: ctx.now.steady_ms + ctx.settings().consumer_session_timeout_ms,
             ..member.unwrap_or_default()
         };
@@ -390,11 +471,8 @@ impl ConsumerGroup {
 
     fn find_member(&self, heartbeat: &ConsumerGroupHeartbeat) -> Result<String, ApiError> {
         let identity = &heartbeat.identity;
-        let Some(member) = self.members.get(&identity.member) else {
-            let is_replaced =
-                identity.instance.as_ref().is_some_and(|it| self.instances.contains_key(it));
-            return Err(api_error(if is_replaced { FencedInstanceId } else { UnknownMemberId }));
-        };
+        let member = self.members.get(&identity.member).filter(|it| it.classic.is_none());
+        let member = member.ok_or_else(|| self.unknown_member(identity))?;
         // The response that gave the member its current epoch may have been lost.
         let missed_one = identity.generation == member.previous_epoch
             && member.epoch != STATIC_LEAVING
@@ -406,7 +484,7 @@ impl ConsumerGroup {
         Err(ErrorCode::FencedMemberEpoch.because(cause))
     }
 
-    /// Removes members for an operator, who names each by its id or by its instance id alone.
+    /// Removes members for LeaveGroup. An operator may name a member by its instance id alone.
     pub fn remove_members<'a>(
         &mut self,
         all: impl Iterator<Item = &'a MemberIdentity>,
@@ -424,7 +502,11 @@ impl ConsumerGroup {
                     Some(FencedInstanceId)
                 }
                 Some(id) => {
-                    gone.insert(id.clone(), "was removed by an operator");
+                    let has_left = self.members[id].classic.is_some() && identity.member == *id;
+                    gone.insert(
+                        id.clone(),
+                        if has_left { "left" } else { "was removed by an operator" },
+                    );
                     None
                 }
             }
@@ -435,7 +517,10 @@ impl ConsumerGroup {
     }
 
     fn store_member(&self, id: &str, ctx: &mut Context) {
-        ctx.effects.records.push(Record::member(ctx.group, id, self.members.get(id)));
+        let record = self.members.get(id).map(|member| member.record(id, ctx));
+        ctx.effects
+            .records
+            .push(record.unwrap_or_else(|| Record::member::<()>(ctx.group, id, None)));
     }
 
     /// Removes members, and computes one new target assignment, with the first as its cause.
@@ -461,7 +546,10 @@ impl ConsumerGroup {
         ctx.effects.work += work::for_scan(owned.map_or(0, Partitions::len));
         let mut release = |partitions: &Partitions| {
             ctx.effects.work += partitions.len() / 8;
-            partitions.iter().for_each(|partition| _ = held.remove(partition));
+            for partition in partitions {
+                held.remove(partition);
+                member.assignment_epochs.remove(partition);
+            }
         };
         if !member.revoking.is_empty() {
             if owned.is_none_or(|owned| !owned.is_disjoint(&member.revoking)) {
@@ -487,11 +575,19 @@ impl ConsumerGroup {
             ctx.effects.work += member.target.len() / 8;
             let missing = member.target.difference(&member.assigned).copied();
             let free = Vec::from_iter(missing.filter(|partition| held.insert(*partition)));
+            match member.assigned.is_empty() {
+                true => member.assignment_epochs = AssignmentEpochs::all_in(self.epoch),
+                false => member.assignment_epochs.add(&free, self.epoch),
+            }
             if member.assigned.len() + free.len() == member.target.len() {
                 member.assigned = member.target.clone();
             } else if !free.is_empty() {
                 Arc::make_mut(&mut member.assigned).extend(free);
             }
+        }
+        // What a joining member inherits from its predecessor counts as assigned now.
+        if member.epoch == 0 {
+            member.assignment_epochs = AssignmentEpochs::all_in(self.epoch);
         }
         if member.epoch != self.epoch {
             member.previous_epoch = std::mem::replace(&mut member.epoch, self.epoch);
@@ -511,6 +607,14 @@ impl ConsumerGroup {
             _ if member.expires_ms <= now_ms => {
                 Some((id.clone(), "sent no heartbeat within the session timeout"))
             }
+            Some(due) if due <= now_ms && member.classic.is_some() => Some((
+                id.clone(),
+                if member.needs_sync {
+                    "joined and never synced"
+                } else {
+                    "did not rejoin in time"
+                },
+            )),
             Some(due) if due <= now_ms => {
                 Some((id.clone(), "did not give up its partitions in time"))
             }
@@ -555,6 +659,7 @@ impl ConsumerGroup {
             instance: member.instance.clone(),
             client: member.client.clone(),
             epoch: member.epoch,
+            is_classic: member.classic.is_some(),
             rack: member.rack.clone(),
             topics: member.subscription.topics.clone(),
             regex: member.subscription.regex.clone(),

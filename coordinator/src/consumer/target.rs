@@ -13,7 +13,7 @@ use super::ConsumerGroup;
 use super::assign::{self, ASSIGNORS, MemberSpec};
 use super::subscription::{Resolver, Subscriber, Topics, set_bytes};
 use crate::work::{self, Budget, Work};
-use crate::{Context, Partitions, Record};
+use crate::{Context, Partitions};
 
 /// A group waits a millisecond for this many members between two target assignments, so that the
 /// members of a large group share rebalances as they join and leave.
@@ -298,8 +298,8 @@ impl ConsumerGroup {
                 let id = instance.and_then(|it| self.instances.get(&it)).unwrap_or(&id);
                 let Some(member) = self.members.get_mut(id) else { continue };
                 if !Arc::ptr_eq(&std::mem::replace(&mut member.target, target), &member.target) {
-                    let record = || Record::member(ctx.group, id, Some(member));
-                    ctx.effects.records.extend(stores_members.then(record));
+                    let record = stores_members.then(|| member.record(id, ctx));
+                    ctx.effects.records.extend(record);
                 }
             }
         }

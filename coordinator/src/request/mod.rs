@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use penstock_core::batch::Marker;
-use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset, PartitionId};
+use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::work::PIECE;
@@ -49,6 +49,8 @@ pub enum Request {
         offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
         /// How long to keep the offsets, which only old clients send.
         retention_ms: Option<i64>,
+        /// The topics' ids, if the request gave those in place of names.
+        topic_ids: Option<Arc<BTreeSet<TopicId>>>,
     },
     /// An offset commit that takes effect with its transaction, answered by [`Response::Each`].
     TxnOffsetCommit {
@@ -87,14 +89,15 @@ impl Request {
     pub fn into_pieces(self, group: &str) -> Vec<Self> {
         let bytes = |(at, position): &(_, OffsetAndMetadata)| position.stored_bytes(group, at);
         match self {
-            Self::Commit { identity, offsets, retention_ms }
+            Self::Commit { identity, offsets, retention_ms, topic_ids }
                 if offsets.len() > PIECE
                     && offsets.iter().map(bytes).sum::<usize>() <= MAX_STORED_BYTES =>
             {
                 let (count, mut rest) = (offsets.len().div_ceil(PIECE), offsets.into_iter());
                 let piece = |_| {
                     let offsets = rest.by_ref().take(PIECE).collect();
-                    Self::Commit { identity: identity.clone(), offsets, retention_ms }
+                    let (identity, topic_ids) = (identity.clone(), topic_ids.clone());
+                    Self::Commit { identity, offsets, retention_ms, topic_ids }
                 };
                 (0..count).map(piece).collect()
             }
@@ -236,6 +239,7 @@ pub struct DescribedMember {
     pub assignment: Bytes,
     /// The member epoch. This field and the later ones are set in the consumer protocol.
     pub epoch: i32,
+    pub is_classic: bool,
     pub rack: Option<String>,
     pub topics: Arc<BTreeSet<String>>,
     pub regex: Option<Arc<str>>,

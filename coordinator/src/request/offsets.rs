@@ -69,6 +69,11 @@ impl FetchedOffsets {
         found.collect()
     }
 
+    /// The id of the topic that [`Self::positions`] means by this name.
+    pub fn topic_id(&self, name: &str) -> Option<TopicId> {
+        self.image.names.get(name).copied()
+    }
+
     /// When a partition's offset was committed, in milliseconds since 1970.
     pub fn commit_time_ms(&self, at: &NamedPartition) -> Option<i64> {
         self.committed.get(at).map(|one| one.wall_ms)

@@ -3,19 +3,19 @@
 
 use std::collections::BTreeSet;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use penstock_core::ErrorCode;
 
 use super::seeded::Client;
 use super::*;
+use crate::consumer::embedded::*;
 use crate::{Join, Joined, MemberIdentity, Reply, Request, Response};
-
-/// The partitions that a member could read, and those that it owns.
-type Metadata = (Partitions, Partitions);
 
 pub(super) struct ClassicClient<const COOPERATES: bool> {
     identity: MemberIdentity,
     next: Next,
+    /// The metadata as of the member's last request.
+    image: Image,
     readable: Partitions,
     owned: Partitions,
     /// The partitions that the member owned when it last joined.
@@ -27,31 +27,47 @@ pub(super) struct ClassicClient<const COOPERATES: bool> {
 
 enum Next {
     Join,
-    Sync(Vec<(String, Bytes)>),
+    Sync(Joined),
     Heartbeat,
 }
 
-fn encode(value: &impl serde::Serialize) -> Bytes {
-    postcard::to_stdvec(value).unwrap().into()
+/// Version 1 of a subscription.
+pub(super) fn subscription(
+    topics: &BTreeSet<String>,
+    user_data: &[u8],
+    owned: &Partitions,
+    image: &Image,
+) -> Bytes {
+    let mut out = vec![0, 1];
+    out.put_i32(topics.len() as i32);
+    for name in topics {
+        out.put_u16(name.len() as u16);
+        out.put_slice(name.as_bytes());
+    }
+    out.put_i32(user_data.len() as i32);
+    out.put_slice(user_data);
+    put_partitions(&mut out, owned, image);
+    out.into()
 }
 
-fn assign(joined: &Joined) -> Vec<(String, Bytes)> {
-    let members: Vec<Metadata> =
-        joined.members.iter().map(|one| postcard::from_bytes(&one.2).unwrap()).collect();
+fn assign(joined: &Joined, image: &Image) -> Vec<(String, Bytes)> {
+    let members =
+        joined.members.iter().map(|one| ClassicSubscription::decode(&one.2, image).unwrap());
+    let members = Vec::from_iter(members);
     let mut shares = vec![Partitions::new(); members.len()];
-    for id in members.iter().flat_map(|one| &one.0).collect::<BTreeSet<_>>() {
-        let readers = (0..members.len()).filter(|at| members[*at].0.contains(id));
-        let taker = readers.clone().nth(id.index as usize % readers.count()).unwrap();
-        if (0..members.len()).all(|at| at == taker || !members[at].1.contains(id)) {
-            shares[taker].insert(*id);
+    for id in partitions_of(image, |_| true) {
+        let name = &*image.topics[&id.topic].name;
+        let readers =
+            Vec::from_iter((0..members.len()).filter(|at| members[*at].topics.contains(name)));
+        let Some(&taker) = readers.get(id.index as usize % readers.len().max(1)) else { continue };
+        if (0..members.len()).all(|at| at == taker || !members[at].owned.contains(&id)) {
+            shares[taker].insert(id);
         }
     }
-    joined
-        .members
-        .iter()
-        .zip(&shares)
-        .map(|(member, share)| (member.0.clone(), encode(share)))
-        .collect()
+    let encoded = |(member, share): (&(String, _, Bytes), _)| {
+        (member.0.clone(), ClassicAssignment::encode(share, &member.2, image))
+    };
+    joined.members.iter().zip(&shares).map(encoded).collect()
 }
 
 impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
@@ -61,6 +77,7 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
         Self {
             identity: MemberIdentity { instance, ..MemberIdentity::default() },
             next: Next::Join,
+            image: Image::default(),
             readable,
             claimed: Partitions::new(),
             owned,
@@ -71,8 +88,11 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
     fn request(&mut self, topics: &BTreeSet<String>, image: &Image) -> Request {
         let (identity, readable) =
             (self.identity.clone(), partitions_of(image, |name| topics.contains(name)));
+        self.image = image.clone();
         match std::mem::replace(&mut self.next, Next::Join) {
-            Next::Sync(assignments) => {
+            Next::Sync(joined) => {
+                let assignments =
+                    if joined.skip_assignment { Vec::new() } else { assign(&joined, image) };
                 Request::Sync { identity, protocol_type: None, protocol: None, assignments }
             }
             Next::Heartbeat if readable == self.readable && !std::mem::take(&mut self.is_fresh) => {
@@ -85,12 +105,13 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
                 self.claimed.clone_from(&self.owned);
                 // Like Java's sticky assignors, send the generation that the owned partitions are
                 // from.
-                let metadata = encode(&(&self.readable, &self.owned, identity.generation));
+                let user_data = postcard::to_stdvec(&(self.readable.len(), identity.generation));
+                let metadata = subscription(topics, &user_data.unwrap(), &self.owned, image);
                 Request::Join(Box::new(Join {
                     identity,
                     session_timeout_ms: SESSION_MS,
                     rebalance_timeout_ms: REBALANCE_MS,
-                    protocol_type: "test".into(),
+                    protocol_type: PROTOCOL_TYPE.into(),
                     protocols: vec![("by-index".into(), metadata)],
                     requires_known_member_id: true,
                     can_skip_assignment: COOPERATES,
@@ -105,13 +126,13 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
             Ok(Response::Done) => return true,
             Ok(Response::MemberIdRequired(id)) => self.identity.member = id,
             Ok(Response::Joined(joined)) => {
-                self.next =
-                    Next::Sync(if joined.skip_assignment { Vec::new() } else { assign(&joined) });
                 (self.identity.member, self.identity.generation) =
-                    (joined.member, joined.generation);
+                    (joined.member.clone(), joined.generation);
+                self.next = Next::Sync(joined);
             }
             Ok(Response::Synced { assignment, .. }) => {
-                self.owned = postcard::from_bytes(&assignment).unwrap();
+                self.owned =
+                    ClassicAssignment::decode(&assignment, &self.image).unwrap().partitions;
                 self.next =
                     if self.claimed.is_subset(&self.owned) { Next::Heartbeat } else { Next::Join };
                 return true;

@@ -1,11 +1,12 @@
 //! Single cases of the consumer protocol.
 
-use penstock_core::ErrorCode;
+use penstock_core::metadata::FeatureLevel;
+use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::fixture::Fixture;
 use super::*;
 use crate::topics_version::TopicsVersion;
-use crate::{MemberIdentity, Request, Response};
+use crate::{MemberIdentity, OffsetAndMetadata, Request, Response};
 
 fn epoch_and_size(fixture: &mut Fixture) -> (i32, usize) {
     match fixture.request(Request::Describe) {
@@ -29,6 +30,60 @@ fn a_partition_that_its_member_never_heard_of_moves_on_without_being_revoked() {
     let (third_epoch, _) = fixture.heartbeat_as("third", 0, None);
     assert_eq!(fixture.heartbeat_as("first", epoch, Some(&kept)), (third_epoch, kept.clone()));
     assert_eq!(fixture.heartbeat_as("third", third_epoch, None).1, &lost_answer - &kept);
+}
+
+/// The error of a commit by the member `first`, to one partition of `t7`.
+fn commit_error(
+    fixture: &mut Fixture,
+    generation: i32,
+    index: i32,
+    topic: u8,
+) -> Option<ErrorCode> {
+    let position =
+        OffsetAndMetadata { offset: Offset(1), leader_epoch: LeaderEpoch(0), metadata: "".into() };
+    let reply = fixture.try_request(Request::Commit {
+        identity: MemberIdentity { member: "first".into(), instance: None, generation },
+        offsets: vec![(("t7".into(), index), position)],
+        retention_ms: None,
+        topic_ids: Some(Arc::new([topic_id(topic)].into())),
+    });
+    match reply {
+        Ok(Response::Each(errors)) => errors[0],
+        other => Some(other.unwrap_err().code),
+    }
+}
+
+#[test]
+fn an_older_epoch_commits_only_to_partitions_held_since_then_even_after_a_failover() {
+    let (mut fixture, stale) = (Fixture::new(), Some(ErrorCode::StaleMemberEpoch));
+    (fixture.image.level, fixture.image.index) = (FeatureLevel::V2, 9);
+    let (first_epoch, all) = fixture.heartbeat_as("first", 0, None);
+    fixture.heartbeat_as("second", 0, None);
+    let (_, kept) = fixture.heartbeat_as("first", first_epoch, None);
+    let (epoch, _) = fixture.heartbeat_as("first", first_epoch, Some(&kept));
+    let [kept, moved] = [&kept, &(&all - &kept)].map(|it| it.first().unwrap().index);
+    assert_eq!(commit_error(&mut fixture, first_epoch, moved, 7), stale);
+    fixture.heartbeat_as("second", -1, None);
+    let (last_epoch, _) = fixture.heartbeat_as("first", epoch, None);
+    for _ in 0..2 {
+        let cases = [
+            (first_epoch, kept),
+            (epoch, moved),
+            (last_epoch, moved),
+            (last_epoch + 1, kept),
+            (0, kept),
+        ];
+        let errors = cases.map(|(epoch, index)| commit_error(&mut fixture, epoch, index, 7));
+        assert_eq!(errors, [None, stale, None, stale, stale]);
+        fixture.coordinator = loaded(&fixture.log, config(), 0, &fixture.image);
+    }
+}
+
+#[test]
+fn a_commit_by_topic_id_does_not_reach_a_new_topic_of_the_same_name() {
+    let mut fixture = Fixture::new();
+    let (epoch, _) = fixture.heartbeat_as("first", 0, None);
+    assert_eq!(commit_error(&mut fixture, epoch, 0, 6), Some(ErrorCode::UnknownTopicId));
 }
 
 #[test]

@@ -70,6 +70,7 @@ impl Fixture {
             identity,
             offsets: vec![(("t7".into(), 1), position)],
             retention_ms,
+            topic_ids: None,
         });
     }
 

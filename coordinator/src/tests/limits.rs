@@ -35,7 +35,12 @@ pub(super) fn commit(
     let position = OffsetAndMetadata { offset, leader_epoch, metadata };
     let offsets = partitions.into_iter().map(|index| (("t7".into(), index), position.clone()));
     let identity = MemberIdentity { generation: -1, ..MemberIdentity::default() };
-    let request = Request::Commit { identity, offsets: offsets.collect(), retention_ms: None };
+    let request = Request::Commit {
+        identity,
+        offsets: offsets.collect(),
+        retention_ms: None,
+        topic_ids: None,
+    };
     match fixture.try_request_to(group, request) {
         Ok(Response::Each(errors)) => errors,
         other => vec![other.err().map(|error| error.code)],

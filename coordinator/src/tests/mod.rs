@@ -5,6 +5,7 @@ mod consumers;
 mod fixture;
 mod jobs;
 mod limits;
+mod migration;
 mod patterns;
 mod pieces;
 mod records;

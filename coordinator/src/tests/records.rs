@@ -6,7 +6,7 @@ use crate::{Join, MemberIdentity, Request, Response, Unreadable};
 
 const WEEK_MS: Millis = 7 * 24 * 3_600_000;
 
-fn hex(bytes: &[u8]) -> String {
+pub(super) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use penstock_config::GroupConfig;
-use penstock_core::metadata::Image;
+use penstock_core::metadata::{FeatureLevel, Image};
 use penstock_core::{ErrorCode, Millis};
 
 use super::classic_client::ClassicClient;
@@ -22,7 +22,9 @@ const SEEDS: u64 = 150;
 
 /// One consumer's side of a group protocol, with one request in flight at a time.
 pub(super) trait Client {
-    fn start(instance: Option<String>, rng: &mut fastrand::Rng) -> Self;
+    fn start(instance: Option<String>, rng: &mut fastrand::Rng) -> Self
+    where
+        Self: Sized;
     fn request(&mut self, topics: &BTreeSet<String>, image: &Image) -> Request;
     /// Handles a reply, and returns whether it confirms that the client was a member when it asked.
     fn on_reply(&mut self, reply: Reply, rng: &mut fastrand::Rng) -> bool;
@@ -31,8 +33,18 @@ pub(super) trait Client {
     fn lose_all(&mut self);
 }
 
-struct Process<C> {
-    client: C,
+type Start = fn(Option<String>, &mut fastrand::Rng) -> Box<dyn Client>;
+
+const fn start<C: Client + 'static>() -> Start {
+    |instance, rng| Box::new(C::start(instance, rng))
+}
+
+const EAGER: Start = start::<ClassicClient<false>>();
+const COOPERATIVE: Start = start::<ClassicClient<true>>();
+const CONSUMER: Start = start::<ConsumerClient>();
+
+struct Process {
+    client: Box<dyn Client>,
     topics: BTreeSet<String>,
     /// The token of the request in flight, and when the request was sent.
     asked: Option<(Token, Millis)>,
@@ -40,7 +52,9 @@ struct Process<C> {
     lease_ms: Millis,
 }
 
-struct World<C> {
+struct World {
+    /// The kinds of client, of which each new process is one.
+    clients: &'static [Start],
     rng: fastrand::Rng,
     now_ms: Millis,
     config: GroupConfig,
@@ -56,18 +70,21 @@ struct World<C> {
     replies: VecDeque<(usize, Token, Reply)>,
     unanswered: BTreeSet<Token>,
     last_token: Token,
-    processes: BTreeMap<usize, Process<C>>,
+    processes: BTreeMap<usize, Process>,
 }
 
-impl<C: Client> World<C> {
-    fn new(seed: u64, config: &GroupConfig) -> Self {
+impl World {
+    fn new(seed: u64, clients: &'static [Start], config: &GroupConfig) -> Self {
         let (mut rng, mut image) = (fastrand::Rng::with_seed(seed), Image::default());
+        let is_at_level_1 = clients.len() == 1 && seed.is_multiple_of(4);
+        image.level = if is_at_level_1 { FeatureLevel::V1 } else { FeatureLevel::V2 };
         (0..3).for_each(|number| set_topic(&mut image, number, rng.usize(1..8)));
         let mut coordinator = loaded(&[], config.clone(), 0, &image);
         let inline_work = [coordinator.inline_work, 30, 0][seed as usize % 3];
         coordinator.inline_work = inline_work;
         let (log, replies, unanswered, processes) = Default::default();
         Self {
+            clients,
             rng,
             now_ms: 0,
             config: config.clone(),
@@ -133,7 +150,8 @@ impl<C: Client> World<C> {
     fn disturb(&mut self) {
         let place = self.rng.usize(..6);
         if !self.processes.contains_key(&place) && self.is_unlucky(15) {
-            let client = C::start((place < 2).then(|| format!("static-{place}")), &mut self.rng);
+            let start = self.clients[self.rng.usize(..self.clients.len())];
+            let client = start((place < 2).then(|| format!("static-{place}")), &mut self.rng);
             let process = Process {
                 client,
                 topics: self.some_topics(),
@@ -274,34 +292,44 @@ impl<C: Client> World<C> {
 }
 
 /// Runs every seed, and yields the failures. `GROUP_SEEDS` sets the number of seeds.
-fn failures<C: Client>(config: &GroupConfig) -> impl Iterator<Item = String> {
+fn failures(clients: &'static [Start], config: &GroupConfig) -> impl Iterator<Item = String> {
     let seeds = std::env::var("GROUP_SEEDS").map_or(SEEDS, |text| text.parse().unwrap());
-    (0..seeds).filter_map(|seed| {
-        Some(format!("seed {seed}: {}", World::<C>::new(seed, config).run().err()?))
+    (0..seeds).filter_map(move |seed| {
+        Some(format!("seed {seed}: {}", World::new(seed, clients, config).run().err()?))
     })
 }
 
-fn check<C: Client>() {
-    assert_eq!(failures::<C>(&config()).take(5).collect::<Vec<_>>(), [""; 0]);
+fn check(clients: &'static [Start], config: GroupConfig) {
+    assert_eq!(failures(clients, &config).take(5).collect::<Vec<_>>(), [""; 0]);
 }
 
 #[test]
 fn eager_classic_groups_never_share_a_partition_and_converge() {
-    check::<ClassicClient<false>>();
+    check(&[EAGER], config());
 }
 
 #[test]
 fn cooperative_classic_groups_never_share_a_partition_and_converge() {
-    check::<ClassicClient<true>>();
+    check(&[COOPERATIVE], config());
 }
 
 #[test]
 fn groups_on_the_consumer_protocol_never_share_a_partition_and_converge() {
-    check::<ConsumerClient>();
+    check(&[CONSUMER], config());
+}
+
+#[test]
+fn groups_that_mix_and_change_protocols_never_share_a_partition_and_converge() {
+    check(&[EAGER, COOPERATIVE, COOPERATIVE, CONSUMER], config());
+}
+
+#[test]
+fn mixed_groups_that_may_not_downgrade_never_share_a_partition_and_converge() {
+    check(&[EAGER, COOPERATIVE, CONSUMER], GroupConfig { allows_downgrade: false, ..config() });
 }
 
 #[test]
 fn a_coordinator_that_removes_members_before_their_lease_ends_is_caught() {
     let hasty = config_with_session(REBALANCE_MS / 4);
-    assert!(failures::<ConsumerClient>(&hasty).any(|failure| failure.contains("two owners")));
+    assert!(failures(&[CONSUMER], &hasty).any(|failure| failure.contains("two owners")));
 }

@@ -97,11 +97,31 @@ fn push_telemetry() -> Vec<u8> {
     frame(&push.with_metrics(Bytes::from_static(METRICS)), 0)
 }
 
+/// A classic member, a member on the consumer protocol that upgrades its group, and a second classic one.
+fn mixed_group() -> [Vec<u8>; 3] {
+    /// Version 1 of a subscription to the topic, from the owner of its first partition.
+    const SUBSCRIPTION: &[u8] = b"\0\x01\0\0\0\x01\0\x0etopic-00000000\0\0\0\0\
+        \0\0\0\x01\0\x0etopic-00000000\0\0\0\x01\0\0\0\0";
+    let protocol =
+        join_group_request::JoinGroupRequestProtocol::default().with_name("range".into());
+    let join = JoinGroupRequest::default()
+        .with_group_id(TOPIC.into())
+        .with_session_timeout_ms(10_000)
+        .with_protocol_type("consumer".into())
+        .with_protocols(vec![protocol.with_metadata(Bytes::from_static(SUBSCRIPTION))]);
+    let heartbeat = ConsumerGroupHeartbeatRequest::default()
+        .with_group_id(TOPIC.into())
+        .with_rebalance_timeout_ms(1000)
+        .with_subscribed_topic_names(Some(vec![TOPIC.into()]));
+    [frame(&join, 3), frame(&heartbeat, 0), frame(&join, 3)]
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     vec![
         crate::joined(&[produce()]),
         crate::joined(&[create_topic(1), find_coordinator(0)]),
         crate::joined(&change_voters()),
+        crate::joined(&mixed_group()),
         crate::joined(&[settings(), vec![push_telemetry()]].concat()),
         crate::joined(&[alter_log_dirs("/more"), produce(), alter_log_dirs("/data")]),
     ]

@@ -47,6 +47,8 @@ pub enum Deletion {
 pub enum GroupProtocol {
     Classic,
     Consumer,
+    /// A member picks one of the two whenever it starts again.
+    Mixed,
 }
 
 #[derive(Debug)]
@@ -186,6 +188,12 @@ impl Plan {
         if workload == Workload::Liveness {
             return plan.for_liveness(protocol, rng);
         }
+        let mixes =
+            protocol == GroupProtocol::Consumer && !plan.has_old_nodes && rng.clone().bool();
+        let plan = Self {
+            group: plan.group.map(|it| if mixes { GroupProtocol::Mixed } else { it }),
+            ..plan
+        };
         Self { changes_voters: !plan.has_old_nodes && rng.clone().u8(..4) == 0, ..plan }
     }
 

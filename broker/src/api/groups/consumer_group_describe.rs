@@ -11,7 +11,7 @@ use super::{ask_groups, described, described_items, last_rebalance, operations};
 use crate::api::coordinated::by_topic;
 use crate::api::prelude::*;
 
-/// The member type of the consumer protocol. Such a group never has a classic member.
+const CLASSIC_MEMBER: i8 = 0;
 const CONSUMER_MEMBER: i8 = 1;
 
 impl Handler for ConsumerGroupDescribeRequest {
@@ -89,7 +89,7 @@ fn member(member: DescribedMember, image: &Image) -> Member {
         .with_subscribed_topic_regex(member.regex.as_deref().map(text))
         .with_assignment(assignment(&member.assigned, image))
         .with_target_assignment(assignment(&member.target, image))
-        .with_member_type(CONSUMER_MEMBER)
+        .with_member_type(if member.is_classic { CLASSIC_MEMBER } else { CONSUMER_MEMBER })
 }
 
 /// The assignment leaves out topics that have been deleted.

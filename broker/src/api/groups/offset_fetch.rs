@@ -1,23 +1,24 @@
 //! OffsetFetch, of one group or, from v8, of several. A partition with no commit has offset -1.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopics;
 use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
     OffsetFetchResponseTopic, OffsetFetchResponseTopics,
 };
 use penstock_coordinator::{
-    MemberIdentity, NamedPartition, OffsetAndMetadata, Reply, Request, Response,
+    FetchedOffsets, MemberIdentity, NamedPartition, OffsetAndMetadata, Reply, Request, Response,
 };
+use penstock_core::TopicId;
 use penstock_core::protocol::COMMIT_AGE_TAG;
 
 use super::{ask_group, ask_groups, identity, named};
 use crate::api::prelude::*;
 
-const TOPICS: Field = Each(&Struct(&[TEXT, Each(&INT32)]));
+const TOPICS: Field = Each(&Struct(&[until(9, &TEXT), since(10, &UUID), Each(&INT32)]));
 
 impl Handler for OffsetFetchRequest {
-    const NEWEST: i16 = 9;
     const SHAPE: &'static [Field] = &[
         until(7, &TEXT),
         until(7, &TOPICS),
@@ -30,25 +31,42 @@ impl Handler for OffsetFetchRequest {
         let wants_ages = self.unknown_tagged_fields.contains_key(&COMMIT_AGE_TAG);
         let ages_at = move |call: &Call| wants_ages.then_some(call.ctx.now.wall_ms);
         if call.header.version >= 8 {
+            let (by_id, image) = (call.header.version >= 10, &call.ctx.view.image);
+            let mut asked_ids = BTreeMap::new();
+            for group in self.groups.iter().filter(|_| by_id) {
+                let ids = || group.topics.as_deref().map(ids_of);
+                asked_ids.entry(group.group_id.to_string()).or_insert_with(ids);
+            }
             let asked = self.groups.iter().map(|group| {
                 let identity =
                     identity(group.member_id.as_deref().unwrap_or(""), &None, group.member_epoch);
-                let topics = group
-                    .topics
-                    .as_ref()
-                    .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
+                let topics = group.topics.as_ref().map(|all| {
+                    flatten(all.iter().filter_map(|one| {
+                        let found =
+                            || Some(&*image.topics.get(&TopicId(one.topic_id.into()))?.name);
+                        Some((if by_id { found()? } else { &**one.name }, &one.partition_indexes))
+                    }))
+                });
                 let request =
                     Request::FetchOffsets { identity, partitions: topics, require_stable };
                 (&group.group_id, request)
             });
             return ask_groups(asked, call, move |call, replies| {
-                let items = replies.iter().map(|(_, reply)| authorize(reply, call)).sum();
+                let listed = asked_ids.values().flatten().flat_map(BTreeMap::values);
+                let items = replies.iter().map(|(_, reply)| authorize(reply, call));
+                let items = items.sum::<usize>().max(listed.map(BTreeSet::len).sum());
                 let now_ms = ages_at(call);
                 call.reply_with(items, move |snapshot| {
                     let groups = replies.into_iter().map(|(id, reply)| {
+                        let mut topics = topics(&reply, now_ms, snapshot);
+                        if let (Some(asked), Ok(Response::Offsets(offsets))) =
+                            (asked_ids.remove(id.as_str()), &reply)
+                        {
+                            name_by_id(&mut topics, asked, offsets);
+                        }
                         OffsetFetchResponseGroup::default()
                             .with_error_code(code(&reply))
-                            .with_topics(topics(&reply, now_ms, snapshot))
+                            .with_topics(topics)
                             .with_group_id(id)
                     });
                     OffsetFetchResponse::default().with_groups(groups.collect())
@@ -57,7 +75,7 @@ impl Handler for OffsetFetchRequest {
         }
         let asked = self
             .topics
-            .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
+            .map(|all| flatten(all.iter().map(|one| (&**one.name, &one.partition_indexes))));
         // v1 has no place for an error but the partitions.
         let bearers =
             asked.as_ref().filter(|_| call.header.version < 2).cloned().unwrap_or_default();
@@ -101,8 +119,40 @@ fn code(reply: &Reply) -> i16 {
     }
 }
 
-fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> Vec<NamedPartition> {
+fn flatten<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> Vec<NamedPartition> {
     topics.flat_map(|(name, indexes)| indexes.iter().map(|index| named(name, *index))).collect()
+}
+
+type IndexesById = BTreeMap<TopicId, BTreeSet<i32>>;
+
+fn ids_of(topics: &[OffsetFetchRequestTopics]) -> IndexesById {
+    let mut all = IndexesById::new();
+    for topic in topics {
+        all.entry(TopicId(topic.topic_id.into())).or_default().extend(&topic.partition_indexes);
+    }
+    all
+}
+
+/// Gives each topic its id. An id that was `asked` for and is not among them is unknown, also if its
+/// name has passed to a new topic since the request began.
+fn name_by_id(
+    topics: &mut Vec<OffsetFetchResponseTopics>,
+    mut asked: Option<IndexesById>,
+    offsets: &FetchedOffsets,
+) {
+    topics.retain_mut(|topic| {
+        let Some(id) = offsets.topic_id(&std::mem::take(&mut topic.name)) else { return false };
+        topic.topic_id = id.0.into();
+        asked.as_mut().is_none_or(|asked| asked.remove(&id).is_some())
+    });
+    let unknown = OffsetFetchResponsePartitions::default()
+        .with_committed_offset(-1)
+        .with_error_code(ErrorCode::UnknownTopicId.into());
+    topics.extend(asked.into_iter().flatten().map(|(id, indexes)| {
+        let partitions = indexes.into_iter().map(|at| unknown.clone().with_partition_index(at));
+        let topic = OffsetFetchResponseTopics::default().with_topic_id(id.0.into());
+        topic.with_partitions(partitions.collect())
+    }));
 }
 
 /// Logs and counts the named topics that the client may not describe. Returns about how many items

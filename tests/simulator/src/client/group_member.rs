@@ -1,4 +1,4 @@
-//! A member of a consumer group, on either protocol. It reads the offset of each partition that it is
+//! A member of a consumer group, on either protocol or on each in turn. It reads the offset of each partition that it is
 //! given, and then keeps committing the next one. A commit whose outcome is unknown could land later,
 //! so the member then starts again under a new id.
 
@@ -13,10 +13,11 @@ use kafka_protocol::messages::offset_commit_request::{
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::{
-    ConsumerGroupHeartbeatRequest, FindCoordinatorRequest, HeartbeatRequest, JoinGroupRequest,
-    LeaveGroupRequest, OffsetCommitRequest, OffsetFetchRequest, SyncGroupRequest,
+    ConsumerGroupHeartbeatRequest, ConsumerProtocolAssignment, ConsumerProtocolSubscription,
+    FindCoordinatorRequest, HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest,
+    OffsetCommitRequest, OffsetFetchRequest, SyncGroupRequest, consumer_protocol_assignment,
 };
-use kafka_protocol::protocol::StrBytes;
+use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 use penstock_core::{ErrorCode, Millis, Offset};
 
 use super::connection::Reply;
@@ -32,7 +33,9 @@ const REBALANCE_MS: i32 = 300;
 pub struct GroupMember {
     /// `None` for the only member of a second group, which never commits.
     number: Option<usize>,
-    protocol: GroupProtocol,
+    is_classic: bool,
+    /// Whether the member picks its protocol anew with each id.
+    switches: bool,
     coordinators: Coordinators,
     id: StrBytes,
     /// The generation, or the member epoch.
@@ -54,11 +57,19 @@ enum Step {
     Commit,
 }
 
+/// A classic consumer's subscription or assignment, in version 0.
+fn embedded(message: &impl Encodable) -> Bytes {
+    let mut bytes = vec![0, 0];
+    message.encode(&mut bytes, 0).expect("version 0 has every field that is set");
+    bytes.into()
+}
+
 impl GroupMember {
     pub fn new(number: Option<usize>, protocol: GroupProtocol) -> Self {
         Self {
             number,
-            protocol,
+            is_classic: protocol == GroupProtocol::Classic,
+            switches: protocol == GroupProtocol::Mixed,
             coordinators: Coordinators::default(),
             id: StrBytes::default(),
             epoch: 0,
@@ -112,7 +123,10 @@ impl GroupMember {
 
     fn send(&mut self, node: usize, network: &mut NetworkClient, env: &mut Environment) {
         let (group, connection) = (self.group(), &mut network.connection);
-        let is_classic = self.protocol == GroupProtocol::Classic;
+        if self.switches && self.id.is_empty() {
+            self.is_classic = env.rng.bool();
+        }
+        let is_classic = self.is_classic;
         let leaves =
             env.plan.workload == Workload::Plain && !env.faults_are_over() && env.rng.u8(..40) == 0;
         match &self.step {
@@ -155,15 +169,17 @@ impl GroupMember {
             }
             _ if !is_classic => connection.send(node, &self.consumer_heartbeat(env), 1, env),
             Step::Join => {
+                let subscription =
+                    ConsumerProtocolSubscription::default().with_topics(vec![topic_name().0]);
+                let protocol = JoinGroupRequestProtocol::default().with_name("even".into());
+                let protocol = protocol.with_metadata(embedded(&subscription));
                 let request = JoinGroupRequest::default()
                     .with_group_id(group.name())
                     .with_member_id(self.id.clone())
                     .with_session_timeout_ms(env.plan.group_session_ms() as i32)
                     .with_rebalance_timeout_ms(REBALANCE_MS)
-                    .with_protocol_type("simulated".into())
-                    .with_protocols(vec![
-                        JoinGroupRequestProtocol::default().with_name("even".into()),
-                    ]);
+                    .with_protocol_type("consumer".into())
+                    .with_protocols(vec![protocol]);
                 connection.send(node, &request, 5, env);
             }
             Step::Sync(assignments) => {
@@ -189,12 +205,16 @@ impl GroupMember {
             if [0, ErrorCode::MemberIdRequired as i16].contains(&response.error_code) {
                 (self.id, self.epoch) = (response.member_id, response.generation_id);
             }
-            let (members, partitions) = (response.members.len(), env.plan.partitions as u8);
+            let (members, partitions) = (response.members.len(), env.plan.partitions as i32);
             let assignments = response.members.into_iter().enumerate().map(|(at, member)| {
-                let share = Bytes::from_iter((at as u8..partitions).step_by(members));
+                let share = consumer_protocol_assignment::TopicPartition::default()
+                    .with_topic(topic_name())
+                    .with_partitions((at as i32..partitions).step_by(members).collect());
+                let share =
+                    ConsumerProtocolAssignment::default().with_assigned_partitions(vec![share]);
                 SyncGroupRequestAssignment::default()
                     .with_member_id(member.member_id)
-                    .with_assignment(share)
+                    .with_assignment(embedded(&share))
             });
             if response.error_code == 0 {
                 self.step = Step::Sync(assignments.collect());
@@ -202,7 +222,11 @@ impl GroupMember {
             return response.error_code;
         } else if reply.is::<SyncGroupRequest>() {
             let response = reply.decode::<SyncGroupRequest>();
-            self.own(response.assignment.iter().map(|index| i32::from(*index)).collect(), env);
+            let topics = response.assignment.get(2..).map(|mut body| {
+                let assignment = ConsumerProtocolAssignment::decode(&mut body, 0);
+                assignment.expect("an assignment is well-formed").assigned_partitions
+            });
+            self.own(topics.into_iter().flatten().flat_map(|it| it.partitions).collect(), env);
             response.error_code
         } else if reply.is::<HeartbeatRequest>() {
             reply.decode::<HeartbeatRequest>().error_code
