@@ -70,6 +70,8 @@ pub enum Request {
         allow_replication_factor_change: bool,
         throttle: NonZeroU64,
     },
+    /// Sets `transaction.version`, answered by [`Response::Done`].
+    SetTransactionVersion { version: u8, allows_downgrade: bool, validate_only: bool },
 }
 
 impl Request {
@@ -104,6 +106,7 @@ impl Request {
             Self::RaiseLeaderEpochs(_) | Self::ReplicaDamaged { .. } => FeatureLevel::V2,
             Self::ChangeVoters(_) | Self::AdoptTopic { .. } => FeatureLevel::V2,
             Self::AlterThrottledReassignments { .. } => FeatureLevel::V2,
+            Self::SetTransactionVersion { .. } => FeatureLevel::V2,
         }
     }
 }

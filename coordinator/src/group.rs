@@ -418,9 +418,6 @@ impl Group {
         }
         self.check_committer(identity, offsets, ctx).or_else(|error| match error.code {
             ErrorCode::RebalanceInProgress => Ok(()),
-            ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch => {
-                Err(api_error(ErrorCode::IllegalGeneration))
-            }
             _ => Err(error),
         })
     }

@@ -118,9 +118,11 @@ error_codes! {
     UnsupportedEndpointType = 115,
     UnknownSubscriptionId = 117,
     TelemetryTooLarge = 118,
+    TransactionAbortable = 120,
     DuplicateVoter = 126,
     VoterNotFound = 127,
     InvalidRegularExpression = 128,
+    RebootstrapRequired = 129,
 }
 
 impl From<ErrorCode> for i16 {

@@ -47,6 +47,10 @@ pub const PRODUCE_TIMES_TAG: i32 = 10_000;
 
 /// The name of the cluster's feature level in ApiVersions and UpdateFeatures.
 pub const LEVEL_FEATURE: &str = "penstock.version";
+/// The feature that tells clients which transaction protocol to use (KIP-890).
+pub const TRANSACTION_FEATURE: &str = "transaction.version";
+/// The level of [`TRANSACTION_FEATURE`] from which clients use transactions v2, and the highest.
+pub const TRANSACTION_V2: u8 = 2;
 /// A Penstock tagged field on a damaged replica in DescribeLogDirs. It has 16 bytes for each
 /// damaged range: the first offset, and the offset after the last.
 pub const DAMAGE_TAG: i32 = 10_000;

@@ -35,6 +35,10 @@ pub enum Rule {
     BrokersMinIsr,
     /// A transactional request is refused on a connection that its client has abandoned.
     LateRequests,
+    /// An EndTxn of transactions v2 bumps the epoch, which fences the transaction's late requests.
+    EpochBump,
+    /// A partition that a produce has added to a transaction gets that transaction's marker.
+    ImplicitAdd,
     /// A fetch does not wait for a slow read, and replicas that catch up have their own fetcher.
     DeferredReads,
     /// A directory whose I/O is overdue gives up its leaderships.

@@ -80,6 +80,8 @@ def test_a_bad_move_is_refused_and_a_directory_can_be_chosen_in_advance(two_disk
     assert alter(admin, unknown_topic(), other) == wire.UNKNOWN_TOPIC_OR_PARTITION
     assert admin.change("1", {"cordoned.log.dirs": other}, BROKER_RESOURCE) == wire.NONE
     assert alter(admin, topic, other) == wire.INVALID_REPLICA_ASSIGNMENT
+    described = admin.request("DescribeLogDirs", topics=[]).results
+    assert {it.log_dir: it.is_cordoned for it in described} == {str(home): False, str(other): True}
     assert {home_and_other(two_disks, place(two_disks, [1]))[0] for _ in range(3)} == {home}
     assert admin.change("1", {"cordoned.log.dirs": None}, BROKER_RESOURCE) == wire.NONE
 

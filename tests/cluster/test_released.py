@@ -13,6 +13,7 @@ import wire
 from cluster import eventually, penstock
 from raw_client import RawClient
 from released import ARCHIVES, CODECS, PROTOCOLS, command, secured_node, value
+from txn_producer import TxnProducerV2, features, update_features
 
 
 @pytest.fixture(params=sorted(ARCHIVES.glob("*.tar.gz")), ids=lambda path: path.name)
@@ -131,3 +132,23 @@ def test_the_features_that_store_something_new_wait_for_level_2(restored):
         assert "is not cordoned" in command(cluster, "cluster drain 1 --leaders-only")
         command(cluster, "cluster upgrade --yes")
         assert "Cordoned broker 1" in command(cluster, "cluster cordon 1")
+
+
+def test_transactions_v2_wait_for_level_2(restored):
+    with restored as cluster:
+        txn, feature = TxnProducerV2(cluster.brokers[1]), "transaction.version"
+        topic = txn.create()
+        write = txn.next_produce(topic, b"a")
+        assert feature not in features(txn)[1]
+        assert update_features(txn, {feature: 2}) == wire.INVALID_UPDATE_VERSION
+        assert txn.deliver(write).error_code == wire.TRANSACTION_ABORTABLE
+        assert txn.try_add(topic) == [wire.NONE] and txn.deliver(write).error_code == wire.NONE
+        txn.finish(True)
+        assert txn.epoch == 0
+        both = {feature: 1, "penstock.version": 2}
+        assert update_features(txn, both) == wire.INVALID_UPDATE_VERSION
+        assert update_features(txn, both | {feature: 2}) == wire.NONE
+        assert features(txn)[1][feature] == 2
+        txn.write(topic, b"b")
+        txn.finish(True)
+        assert txn.epoch == 1

@@ -119,6 +119,11 @@ def test_bad_requests_get_kafkas_errors(shared_cluster):
     for api, fields, code in [
         ("AddRaftVoter", {"voter_id": 2, "listeners": here}, wire.DUPLICATE_VOTER),
         ("AddRaftVoter", {"voter_id": 9, "listeners": here}, wire.REQUEST_TIMED_OUT),
+        (
+            "AddRaftVoter",
+            {"voter_id": 2, "listeners": here, "ack_when_committed": False},
+            wire.DUPLICATE_VOTER,
+        ),
         ("AddRaftVoter", {"voter_id": 9, "listeners": []}, wire.INVALID_REQUEST),
         ("AddRaftVoter", {"voter_id": -1, "listeners": here}, wire.INVALID_REQUEST),
         ("AddRaftVoter", {"cluster_id": "other"}, wire.INCONSISTENT_CLUSTER_ID),

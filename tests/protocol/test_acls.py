@@ -137,7 +137,11 @@ def requests(topic):
             write_id + on(TOPIC, WRITE),
         ),
         "AddOffsetsToTxn": (txn | group, NO_ID, write_id + read_group),
-        "TxnOffsetCommit": (txn | group | parts, NO_ID, write_id + read_group + on(TOPIC, READ)),
+        "TxnOffsetCommit": (
+            txn | group | {"topics": [named | {"topic_id": topic.id, "partitions": [{}]}]},
+            NO_ID,
+            write_id + read_group + on(TOPIC, READ),
+        ),
         "EndTxn": (txn, NO_ID, write_id),
         "DescribeTransactions": (
             {"transactional_ids": [name]},

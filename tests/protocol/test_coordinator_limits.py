@@ -6,7 +6,7 @@ import wire
 from cluster import eventually
 from members import RETRIABLE, Classic, Consumer, Group
 from raw_client import restart
-from txn_producer import TxnProducer
+from txn_producer import TxnProducer, TxnProducerV2
 
 LIMIT = 200_000
 
@@ -123,3 +123,12 @@ def test_new_transactional_ids_are_refused_at_the_limit_and_stored_ones_go_on(st
     )
     assert len(listed.transaction_states) == len(names) + 2
     assert under("new", old).init() == wire.POLICY_VIOLATION
+
+
+def test_a_write_of_transactions_v2_is_refused_once_its_partition_does_not_fit(start_node):
+    txn = TxnProducerV2(start_node({"transaction.memory.max.bytes": 4000}))
+    topic = txn.create(40)
+    results = [txn.deliver(txn.next_produce(topic, b"a", index)) for index in range(40)]
+    assert [results[0].error_code, results[-1].error_code] == [wire.NONE, wire.POLICY_VIOLATION]
+    assert "transaction.memory.max.bytes" in results[-1].error_message
+    txn.finish(False)

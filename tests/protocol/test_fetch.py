@@ -9,6 +9,7 @@ from batches import build, now_ms, parse, values_in
 from raw_client import (
     EARLIEST,
     EARLIEST_LOCAL,
+    EARLIEST_PENDING_UPLOAD,
     FOREVER_MS,
     LATEST,
     LATEST_TIERED,
@@ -300,8 +301,11 @@ def test_the_newest_timestamp_is_found_inside_its_batch(client, codec):
 def test_the_whole_log_is_local_and_none_of_it_tiered(client):
     topic = client.create()
     client.append(topic, batch([b"a"]))
-    found = [client.offset_at(topic, at) for at in (EARLIEST_LOCAL, LATEST_TIERED)]
-    assert [(f.error_code, f.offset) for f in found] == [(wire.NONE, 0), (wire.NONE, -1)]
+    for at, offset in (EARLIEST_LOCAL, 0), (LATEST_TIERED, -1), (EARLIEST_PENDING_UPLOAD, -1):
+        found = client.offset_at(topic, at)
+        assert (found.error_code, found.offset) == (wire.NONE, offset)
+    too_old = client.offset_at(topic, EARLIEST_PENDING_UPLOAD, version=10)
+    assert too_old.error_code == wire.UNSUPPORTED_VERSION
 
 
 def test_a_restart_begins_an_epoch_and_requests_in_any_other_are_fenced(start_node):

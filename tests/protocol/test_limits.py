@@ -328,7 +328,11 @@ def sound_requests(topic):
             "v3_and_below_topics": [{"name": topic.name, "partitions": [0, 1]}],
         },
         "AddOffsetsToTxn": {"transactional_id": "t", "group_id": "b"},
-        "TxnOffsetCommit": {"transactional_id": "t", "group_id": "b", "topics": committed},
+        "TxnOffsetCommit": {
+            "transactional_id": "t",
+            "group_id": "b",
+            "topics": [committed[0] | {"topic_id": topic.id}],
+        },
         "EndTxn": {"transactional_id": "t"},
         "WriteTxnMarkers": {"markers": [{"topics": fetched}]},
         "DescribeProducers": {"topics": fetched},

@@ -1,4 +1,4 @@
-"""The rules of transactions, request by request."""
+"""The rules of transactions, request by request, by the first protocol unless a version says so."""
 
 import time
 
@@ -43,11 +43,11 @@ def producers(client, topic):
     return partition.active_producers
 
 
-def mark(client, topic, producer_id, epoch, commits=False, coordinator_epoch=99):
+def mark(client, topic, producer_id, epoch, commits=False, **fields):
     marker = {"producer_id": producer_id, "producer_epoch": epoch, "transaction_result": commits}
     marker |= {"topics": [{"name": topic.name, "partition_indexes": [0]}]}
     response = client.request(
-        "WriteTxnMarkers", markers=[marker | {"coordinator_epoch": coordinator_epoch}]
+        "WriteTxnMarkers", markers=[marker | {"coordinator_epoch": 99} | fields]
     )
     return response.markers[0].topics[0].partitions[0].error_code
 
@@ -97,12 +97,13 @@ def test_a_commit_wakes_a_long_poll_and_look_ups_stop_where_readers_do(sharded, 
 def test_a_write_outside_its_transaction_opens_none(txn):
     topic = txn.create(2)
     stray = txn.next_produce(topic, b"never added")
-    assert txn.deliver(stray).error_code == wire.INVALID_TXN_STATE
+    assert txn.deliver(stray, 10).error_code == wire.INVALID_TXN_STATE
+    assert txn.deliver(stray, 11).error_code == wire.TRANSACTION_ABORTABLE
     txn.add(topic, 1)
     assert "has not added" in txn.deliver(stray).error_message
     txn.add(topic, 0)
     txn.finish(False)
-    assert txn.deliver(stray).error_code == wire.INVALID_TXN_STATE
+    assert txn.deliver(stray).error_code == wire.TRANSACTION_ABORTABLE
     nameless = stray | {"transactional_id": None}
     assert txn.deliver(nameless).error_code == wire.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
     foreign = stray | {"transactional_id": "nobody's"}
@@ -193,11 +194,12 @@ def test_a_transaction_ends_even_if_one_of_its_topics_is_deleted(txn):
     assert (stable_offset(txn, kept), stable_offset(txn, namesake)) == (2, 0)
 
 
-@every_version("TxnOffsetCommit")
+@pytest.mark.parametrize("version", range(5))
 def test_offsets_are_unstable_until_their_transaction_ends(txn, group, version):
     topic = txn.create()
     assert group.commit(topic.name, 1) == wire.NONE
-    assert txn.commit(group, topic, 5, version) == wire.INVALID_TXN_STATE
+    not_added = wire.TRANSACTION_ABORTABLE if version >= 4 else wire.INVALID_TXN_STATE
+    assert txn.commit(group, topic, 5, version) == not_added
     for commits, offset, expected in [(False, 5, 1), (True, 7, 7)]:
         assert (
             txn.add_group(group, version) == txn.commit(group, topic, offset, version) == wire.NONE
@@ -275,6 +277,14 @@ def test_an_operator_can_abort_what_hangs_and_the_metrics_show_it(start_node):
     assert mark(txn, topic, txn.id, txn.epoch) == mark(txn, topic, txn.id, txn.epoch) == wire.NONE
     assert (stable_offset(txn, topic), aborted(read_committed(txn, topic))) == (4, [(txn.id, 0)])
     eventually(lambda: not Scrape(node).samples("unstable_records"), "nothing is held back")
+
+
+def test_an_operators_marker_of_v2_must_bump_the_epoch(txn):
+    topic = txn.create()
+    txn.write(topic, b"a")
+    for bump, code, stable_to in (0, wire.INVALID_PRODUCER_EPOCH, 0), (1, wire.NONE, 2):
+        assert mark(txn, topic, txn.id, txn.epoch + bump, transaction_version=2) == code
+        assert stable_offset(txn, topic) == stable_to
 
 
 @pytest.mark.parametrize("how", ["kill", "stop"])

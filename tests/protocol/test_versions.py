@@ -39,6 +39,25 @@ def test_a_software_name_or_version_that_kafka_refuses_is_refused(client, text):
         assert (response.error_code, response.api_keys) == (wire.INVALID_REQUEST, [])
 
 
+def test_a_client_that_means_another_cluster_or_node_is_told_to_bootstrap_again(client):
+    own = client.request("Metadata", topics=[]).cluster_id
+    for cluster_id, node_id, code in [
+        (own, 1, wire.NONE),
+        (own, 2, wire.REBOOTSTRAP_REQUIRED),
+        ("other", 1, wire.REBOOTSTRAP_REQUIRED),
+        (own, -1, wire.INVALID_REQUEST),
+        (None, 1, wire.INVALID_REQUEST),
+    ]:
+        software = {"client_software_name": "compat", "client_software_version": "1"}
+        response = client.request("ApiVersions", cluster_id=cluster_id, node_id=node_id, **software)
+        assert (response.error_code, bool(response.api_keys)) == (code, code == wire.NONE)
+
+
+def test_delete_groups_v3_says_why_a_group_was_not_deleted(client, group):
+    [result] = client.request("DeleteGroups", groups_names=[group.name]).results
+    assert result.error_code == wire.GROUP_ID_NOT_FOUND and group.name in result.error_message
+
+
 @every_version("Metadata")
 def test_metadata_names_the_broker_the_controller_and_each_leader(sharded, client, version):
     topic = client.create(partitions=3)

@@ -4,13 +4,14 @@ The schemas are those that kafka-python ships. Its decoder is not used, because 
 what Java's does not: bytes left over, and nulls in fields that may not have them.
 """
 
+import copy
 import functools
 import re
 from types import SimpleNamespace
 
 from kafka.protocol.schemas import load_json
 
-from missing_schemas import NOT_SHIPPED
+from missing_schemas import NOT_SHIPPED, add_newer_fields
 from wire import Reply, pack, uvarint
 
 NO_ID = bytes(16)
@@ -23,7 +24,9 @@ FIXED |= {"uint16": "H", "float64": "d"}
 
 @functools.cache
 def schema(name):
-    return {"name": name, **NOT_SHIPPED[name]} if name in NOT_SHIPPED else load_json(name)
+    if name in NOT_SHIPPED:
+        return {"name": name, **NOT_SHIPPED[name]}
+    return add_newer_fields(name, copy.deepcopy(load_json(name)))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The layouts of the messages that kafka-python ships no schema for. All are flexible."""
+"""The layouts of the messages and fields that kafka-python has no schema for. All are flexible."""
 
 
 def field(name, kind, fields=None, since=0, nullable=False, default=None):
@@ -61,6 +61,7 @@ NOT_SHIPPED = {
         number("TimeoutMs"),
         *VOTER,
         field("Listeners", "[]Listener", [text("Name"), text("Host"), field("Port", "uint16")]),
+        field("AckWhenCommitted", "bool", since=1, default="true"),
     ),
     "AddRaftVoterResponse": message(80, THROTTLE, *ERROR),
     "RemoveRaftVoterRequest": message(81, text("ClusterId", nullable=True), *VOTER),
@@ -113,3 +114,16 @@ NOT_SHIPPED = {
     ),
     "ConsumerGroupDescribeResponse": message(69, THROTTLE, field("Groups", "[]Group", GROUP)),
 }
+
+
+def add_newer_fields(name, shipped):
+    """Adds to a shipped schema the fields of the versions that are newer than kafka-python."""
+    fields = shipped["fields"]
+    if name == "ApiVersionsRequest":
+        fields += [text("ClusterId", since=5, nullable=True), number("NodeId", since=5, default=-1)]
+    elif name == "DeleteGroupsResponse":
+        fields[-1]["fields"].append(text("ErrorMessage", since=3, nullable=True))
+    elif name.startswith("TxnOffsetCommit"):
+        topic = fields[-1]["fields"]
+        topic[:1] = [topic[0] | {"versions": "0-5"}, field("TopicId", "uuid", since=6)]
+    return shipped

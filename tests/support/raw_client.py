@@ -12,6 +12,7 @@ from messages import NO_ID, Codec
 
 MIB = 1 << 20
 LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL, LATEST_TIERED = -1, -2, -3, -4, -5
+EARLIEST_PENDING_UPLOAD = -6
 TOPIC_RESOURCE, BROKER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE = 2, 4, 16, 32
 # Longer than the socket's timeout, so that a fetch which is not woken fails its test.
 FOREVER_MS = 120_000
@@ -19,10 +20,10 @@ FOREVER_MS = 120_000
 VERSIONS = {
     "Produce": range(3, 14),
     "Fetch": range(4, 19),
-    "ListOffsets": range(11),
+    "ListOffsets": range(12),
     "Metadata": range(14),
     "FindCoordinator": range(7),
-    "ApiVersions": range(5),
+    "ApiVersions": range(6),
     "CreateTopics": range(8),
     "DeleteTopics": range(7),
     "InitProducerId": range(6),
@@ -37,13 +38,13 @@ VERSIONS = {
     "DescribeQuorum": range(3),
     "DescribeCluster": range(3),
     "UnregisterBroker": range(1),
-    "AddRaftVoter": range(1),
+    "AddRaftVoter": range(2),
     "RemoveRaftVoter": range(1),
     "UpdateFeatures": range(3),
     "DeleteRecords": range(3),
     "CreatePartitions": range(4),
     "AlterReplicaLogDirs": range(3),
-    "DescribeLogDirs": range(5),
+    "DescribeLogDirs": range(6),
     "DescribeTopicPartitions": range(1),
     "JoinGroup": range(10),
     "SyncGroup": range(6),
@@ -54,14 +55,14 @@ VERSIONS = {
     "OffsetDelete": range(1),
     "ListGroups": range(6),
     "DescribeGroups": range(7),
-    "DeleteGroups": range(3),
+    "DeleteGroups": range(4),
     "ConsumerGroupHeartbeat": range(2),
     "ConsumerGroupDescribe": range(2),
     "AddPartitionsToTxn": range(4),
     "AddOffsetsToTxn": range(5),
-    "TxnOffsetCommit": range(5),
-    "EndTxn": range(5),
-    "WriteTxnMarkers": range(1, 2),
+    "TxnOffsetCommit": range(7),
+    "EndTxn": range(6),
+    "WriteTxnMarkers": range(1, 3),
     "DescribeProducers": range(1),
     "DescribeTransactions": range(1),
     "ListTransactions": range(3),

@@ -14,6 +14,9 @@ READ_COMMITTED = 1
 class TxnProducer(RawClient):
     """The producer needs a single node, which is then every coordinator and every leader."""
 
+    # The last versions before transactions v2.
+    versions = (("Produce", 11), ("TxnOffsetCommit", 4), ("EndTxn", 4))
+
     def __init__(self, node, name=None, timeout_ms=60_000):
         super().__init__(node)
         self.name, self.timeout_ms, self.sequences = name or uuid.uuid4().hex, timeout_ms, {}
@@ -22,6 +25,10 @@ class TxnProducer(RawClient):
             lambda: not self.request("FindCoordinator", **find).coordinators[0].error_code, "found"
         )
         eventually(lambda: self.init() == wire.NONE, "InitProducerId succeeds")
+
+    def send_request(self, api, version=None, /, **fields):
+        version = dict(self.versions).get(api) if version is None else version
+        return super().send_request(api, version, **fields)
 
     @property
     def who(self):
@@ -52,8 +59,8 @@ class TxnProducer(RawClient):
         records = with_header(record(value), 1, attributes, times, sender=sender)
         return produce_request(topic, {partition: records}) | {"transactional_id": self.name}
 
-    def deliver(self, request):
-        return self.request("Produce", **request).responses[0].partition_responses[0]
+    def deliver(self, request, version=None):
+        return self.request("Produce", version, **request).responses[0].partition_responses[0]
 
     def write(self, topic, value, partition=0, **options):
         """Returns the batch's offset."""
@@ -63,7 +70,11 @@ class TxnProducer(RawClient):
         return result.base_offset
 
     def end(self, committed, version=None):
-        return self.request("EndTxn", version, committed=committed, **self.who).error_code
+        """Takes the id and epoch that the response gives, if it gives any."""
+        response = self.request("EndTxn", version, committed=committed, **self.who)
+        if response.producer_id >= 0:
+            self.id, self.epoch, self.sequences = response.producer_id, response.producer_epoch, {}
+        return response.error_code
 
     def finish(self, committed):
         """Returns once every marker is written."""
@@ -85,9 +96,33 @@ class TxnProducer(RawClient):
 
     def commit(self, group, topic, offset, version=None, **member):
         partitions = [{"partition_index": 0, "committed_offset": offset}]
-        asked = {"group_id": group.name, "topics": [{"name": topic.name, "partitions": partitions}]}
+        topics = [{"name": topic.name, "topic_id": topic.id, "partitions": partitions}]
+        asked = {"group_id": group.name, "topics": topics}
         response = self.request("TxnOffsetCommit", version, **asked, **self.who, **member)
         return response.topics[0].partitions[0].error_code
+
+
+class TxnProducerV2(TxnProducer):
+    """A producer of transactions v2 (KIP-890), whose writes add their own partitions."""
+
+    versions = ()
+
+    def add(self, *_):
+        """Adds nothing, so that `write` sends its batch alone."""
+
+
+def features(client, version=None):
+    """Each feature's supported range, and each feature's level in the cluster."""
+    software = {"client_software_name": "compat", "client_software_version": "1"}
+    told = client.request("ApiVersions", version, **software)
+    supported = {it.name: (it.min_version, it.max_version) for it in told.supported_features}
+    return supported, {it.name: it.max_version_level for it in told.finalized_features}
+
+
+def update_features(client, levels, version=None, validate_only=False, **each):
+    updates = [{"feature": name, "max_version_level": it, **each} for name, it in levels.items()]
+    asked = {"feature_updates": updates, "validate_only": validate_only, "timeout_ms": 30_000}
+    return client.request("UpdateFeatures", version, **asked).error_code
 
 
 def stable_offset(client, topic, timestamp=LATEST, partition=0):

@@ -121,6 +121,7 @@ pub(super) fn of_controller(request: &Request, image: &Image) -> Vec<Described> 
         | Request::CreatePartitions { validate_only: true, .. }
         | Request::AlterConfigs { validate_only: true, .. }
         | Request::RaiseLevel { validate_only: true, .. }
+        | Request::SetTransactionVersion { validate_only: true, .. }
         | Request::AllocateProducerIds
         | Request::AlterPartition { .. }
         | Request::ReplicaFailed { .. }
@@ -189,6 +190,9 @@ pub(super) fn of_controller(request: &Request, image: &Image) -> Vec<Described> 
             each(filters, |at, it| described(at, "DeleteAcls", cluster(), format!("{it:?}")))
         }
         Request::RaiseLevel { level, .. } => of_cluster("UpdateFeatures", format!("level {level}")),
+        Request::SetTransactionVersion { version, .. } => {
+            of_cluster("UpdateFeatures", format!("transaction.version {version}"))
+        }
         Request::ChangeVoters(VoterChange::Add(id, address)) => {
             of_cluster("AddRaftVoter", format!("voter {id} at {address}"))
         }
@@ -237,7 +241,9 @@ pub(super) fn of_coordinator(request: &CoordinatorRequest) -> Vec<Described> {
 }
 
 pub(super) fn of_rpc(id: PartitionId, rpc: &Rpc, image: &Image) -> Vec<Described> {
-    let Rpc::WriteMarker(marker) = rpc else { return Vec::new() };
+    let (Rpc::WriteMarker(marker) | Rpc::WriteBumpingMarker(marker)) = rpc else {
+        return Vec::new();
+    };
     let detail = format!("abort of producer {} in partition {}", marker.producer, id.index);
     vec![described(0, "WriteTxnMarkers", topic_of(id, image), detail)]
 }

@@ -23,7 +23,6 @@ use crate::view::{Route, View};
 const MAX_QUERY_BYTES: usize = 4 << 10;
 
 impl Handler for DescribeLogDirsRequest {
-    const NEWEST: i16 = 4;
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
 
     fn handle(self, call: &mut Call) -> Step {
@@ -41,7 +40,7 @@ impl Handler for DescribeLogDirsRequest {
         }
         let (view, node) = (call.ctx.view.clone(), call.ctx.node.clone());
         // Asking a filesystem for its free space may block.
-        let survey = move || (directories(&node), replicas(&self, &view));
+        let survey = move || (directories(&node, &view), replicas(&self, &view));
         Step::offload(Pool::Urgent, survey, |_, (dirs, (names, requests))| {
             ask_partitions(requests, |call, found| {
                 call.reply_with(found.len(), |_| response(dirs, names, found))
@@ -136,9 +135,11 @@ fn push(dir: &mut DescribeLogDirsResult, topic: &StrBytes, partition: DescribeLo
     dir.topics.last_mut().expect("it has one").partitions.push(partition);
 }
 
-fn directories(node: &Node) -> Vec<DescribeLogDirsResult> {
+fn directories(node: &Node, view: &View) -> Vec<DescribeLogDirsResult> {
+    let cordoned = node.cordoned_log_dirs(&view.image);
     let dirs = node.config.absolute_log_dirs().enumerate().map(|(index, dir)| {
         let result = DescribeLogDirsResult::default().with_log_dir(text(&dir.to_string_lossy()));
+        let result = result.with_is_cordoned(cordoned[index]);
         match (!node.is_hung(index)).then(|| node.disk.space(&dir)) {
             Some(Ok(space)) => result
                 .with_total_bytes(space.total_bytes as i64)

@@ -17,7 +17,6 @@ use crate::message::{
 const CONSUMER: i32 = -1;
 
 impl Handler for ListOffsetsRequest {
-    const NEWEST: i16 = 10;
     const SHAPE: &'static [Field] = &[
         INT32,
         since(2, &INT8),
@@ -85,7 +84,8 @@ fn spec(
         // The whole log is local, and none of it is in a remote tier.
         (-2, _) | (-4, 8..) => OffsetSpec::Earliest,
         (-3, 7..) => OffsetSpec::MaxTimestamp(Offset(0)),
-        (-5, 9..) => OffsetSpec::LatestTiered,
+        // Without a remote tier, no offset waits for an upload either.
+        (-5, 9..) | (-6, 11..) => OffsetSpec::LatestTiered,
         _ => return Err(ErrorCode::UnsupportedVersion),
     })
 }

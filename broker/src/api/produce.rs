@@ -59,6 +59,8 @@ pub(crate) struct ProduceState {
     acks: i16,
     deadline_ms: Millis,
     transactional_id: Option<Arc<str>>,
+    /// Whether a transactional batch adds its partition to the transaction (KIP-890).
+    adds_partitions: bool,
     topics: SmallVec<[TopicKey; 1]>,
     parts: SmallVec<[Part; 1]>,
     missing: usize,
@@ -95,6 +97,7 @@ impl Handler for ProduceRequest {
                 .transactional_id
                 .filter(|id| !id.is_empty())
                 .map(|id| Arc::from(&**id)),
+            adds_partitions: version >= 12 && ctx.view.image.serves_transactions_v2(),
             topics: SmallVec::new(),
             parts: SmallVec::new(),
             missing: 0,
@@ -283,6 +286,7 @@ impl ProduceState {
                         waits_for_isr,
                         deadline_ms,
                         earlier_rejection,
+                        is_txn_v2: self.adds_partitions && id.is_some(),
                         verification,
                     };
                     let reply_to = ReplyTo { part, ..reply_to };
@@ -413,6 +417,7 @@ impl Part {
             Err(error) => {
                 let code = match error.code {
                     ErrorCode::KafkaStorageError if version < 4 => ErrorCode::NotLeaderOrFollower,
+                    ErrorCode::TransactionAbortable if version < 11 => ErrorCode::InvalidTxnState,
                     code => code,
                 };
                 let at_fault = self.records_at_fault.iter().map(|fault| {

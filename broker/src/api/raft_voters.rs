@@ -14,9 +14,8 @@ const MAX_HOST_BYTES: usize = 253;
 impl Handler for AddRaftVoterRequest {
     const SHAPE: &'static [Field] =
         &[TEXT, INT32, INT32, UUID, Each(&Struct(&[TEXT, TEXT, INT16])), since(1, &INT8)];
-    /// Version 1 is for a controller that adds itself, and may ask for a response before the commit.
-    const NEWEST: i16 = 0;
 
+    /// The response always follows the commit, though version 1 may allow an earlier one.
     fn handle(self, call: &mut Call) -> Step {
         let change = checked_voter(self.cluster_id.as_ref(), self.voter_id, call)
             .and_then(|node| Ok(VoterChange::Add(node, endpoint(&self)?)));

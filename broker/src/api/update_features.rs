@@ -1,63 +1,105 @@
-//! UpdateFeatures: raises the cluster's feature level. A request is carried out whole or not at all.
+//! UpdateFeatures: raises the cluster's feature level, or sets `transaction.version`. A request is
+//! carried out whole or not at all.
 
 use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
 use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use penstock_controller::Request;
-use penstock_core::metadata::FeatureLevel;
-use penstock_core::protocol::LEVEL_FEATURE;
+use penstock_core::metadata::{FeatureLevel, Image};
+use penstock_core::protocol::{LEVEL_FEATURE, TRANSACTION_FEATURE, TRANSACTION_V2};
 
 use super::api_versions::METADATA_VERSION;
 use super::ask_controller;
 use crate::api::prelude::*;
 
+const UPGRADE: i8 = 1;
 /// The upgrade types that a request may name, from an upgrade to an unsafe downgrade.
-const UPGRADE_TYPES: std::ops::RangeInclusive<i8> = 1..=3;
+const UPGRADE_TYPES: std::ops::RangeInclusive<i8> = UPGRADE..=3;
+
+#[derive(Default)]
+struct Wanted {
+    level: Option<FeatureLevel>,
+    /// The `transaction.version`, and whether it may be lower than the present one.
+    transaction_version: Option<(u8, bool)>,
+}
 
 impl Handler for UpdateFeaturesRequest {
     const SHAPE: &'static [Field] = &[INT32, Each(&Struct(&[TEXT, INT16, INT8])), since(1, &INT8)];
 
     fn handle(self, call: &mut Call) -> Step {
         let Self { feature_updates: updates, validate_only, timeout_ms, .. } = self;
-        let permitted = call.auth().require(Operation::Alter, CLUSTER);
-        match permitted.and_then(|()| wanted_level(&updates)) {
-            Ok(Some(level)) => {
+        let wanted = call.auth().require(Operation::Alter, CLUSTER).and_then(|()| read(&updates));
+        match wanted.and_then(|wanted| request(wanted, validate_only, &call.ctx.view.image)) {
+            Ok(Some(request)) => {
                 let respond = move |call: &mut Call, reply: Outcome<_>| {
                     answer(&updates, &reply.map(drop), call)
                 };
-                ask_controller(Request::RaiseLevel { level, validate_only }, timeout_ms, respond)
+                ask_controller(request, timeout_ms, respond)
             }
             other => answer(&updates, &other.map(drop), call),
         }
     }
 }
 
-/// Returns `None` if the updates change nothing.
-fn wanted_level(updates: &[FeatureUpdateKey]) -> Outcome<Option<FeatureLevel>> {
-    let refuse = |why: String| Err(ErrorCode::InvalidUpdateVersion.because(why));
-    let (oldest, newest) = (FeatureLevel::OLDEST, FeatureLevel::NEWEST);
-    let mut wanted = None;
+fn refuse<T>(why: String) -> Outcome<T> {
+    Err(ErrorCode::InvalidUpdateVersion.because(why))
+}
+
+fn read(updates: &[FeatureUpdateKey]) -> Outcome<Wanted> {
+    let mut wanted = Wanted::default();
     for update in updates {
         let (name, level) = (&*update.feature, update.max_version_level);
-        if !UPGRADE_TYPES.contains(&update.upgrade_type) {
-            return refuse(format!("{} is not an upgrade type.", update.upgrade_type));
-        } else if name == METADATA_VERSION.0 && level != METADATA_VERSION.1 {
-            return refuse(format!(
-                "{name} is fixed in Penstock. Its own level is {LEVEL_FEATURE}."
-            ));
-        } else if name == METADATA_VERSION.0 {
-            continue;
-        } else if name != LEVEL_FEATURE {
-            return refuse(format!("There is no feature {name:.200}."));
-        } else if !(oldest.0.into()..=newest.0.into()).contains(&level) {
-            return refuse(format!(
-                "{name} cannot be {level}: this node reads levels {oldest} to {newest}."
-            ));
-        } else if wanted.replace(FeatureLevel(level as u8)).is_some() {
+        let within = |min: u8, max: u8| match u8::try_from(level) {
+            Ok(level) if (min..=max).contains(&level) => Ok(level),
+            _ => {
+                refuse(format!("{name} cannot be {level}: this node reads levels {min} to {max}."))
+            }
+        };
+        let is_repeated = match name {
+            _ if !UPGRADE_TYPES.contains(&update.upgrade_type) => {
+                return refuse(format!("{} is not an upgrade type.", update.upgrade_type));
+            }
+            _ if (name, level) == METADATA_VERSION => false,
+            _ if name == METADATA_VERSION.0 => {
+                return refuse(format!(
+                    "{name} is fixed in Penstock. Its own level is {LEVEL_FEATURE}."
+                ));
+            }
+            LEVEL_FEATURE => {
+                let level = within(FeatureLevel::OLDEST.0, FeatureLevel::NEWEST.0)?;
+                wanted.level.replace(FeatureLevel(level)).is_some()
+            }
+            TRANSACTION_FEATURE => {
+                let allows_downgrade = update.allow_downgrade || update.upgrade_type != UPGRADE;
+                let version = within(0, TRANSACTION_V2)?;
+                wanted.transaction_version.replace((version, allows_downgrade)).is_some()
+            }
+            _ => return refuse(format!("There is no feature {name:.200}.")),
+        };
+        if is_repeated {
             let message = format!("The request names {name} more than once.");
             return Err(ErrorCode::InvalidRequest.because(message));
         }
     }
     Ok(wanted)
+}
+
+/// The one request to the controller that does what is wanted, or `None` if nothing is to change.
+fn request(wanted: Wanted, validate_only: bool, image: &Image) -> Outcome<Option<Request>> {
+    let raise = wanted.level.map(|level| Request::RaiseLevel { level, validate_only });
+    let Some((version, allows_downgrade)) = wanted.transaction_version else { return Ok(raise) };
+    let level = wanted.level.unwrap_or(image.level);
+    if level == image.level && image.serves_transactions_v2() {
+        Ok(Some(Request::SetTransactionVersion { version, allows_downgrade, validate_only }))
+    } else if level < image.level
+        || version == (Image { level, ..image.clone() }).transaction_version()
+    {
+        Ok(raise)
+    } else {
+        refuse(format!(
+            "{TRANSACTION_FEATURE} is 0 at feature level 1, and becomes {TRANSACTION_V2} when \
+             {LEVEL_FEATURE} is raised. It can be changed after that."
+        ))
+    }
 }
 
 fn answer(updates: &[FeatureUpdateKey], outcome: &Outcome, call: &Call) -> Step {

@@ -4,6 +4,9 @@
 //! a producer retries on a new connection, so a delayed request sits on an older one than the
 //! producer's latest request did. That connection is closed. If a live producer was using it after
 //! all, the producer connects again and retries.
+//!
+//! In transactions v2 the epoch says which transaction a request is for. The check there only keeps
+//! a delayed TxnOffsetCommit from replacing a later one of the same transaction.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +22,8 @@ use crate::node::{ConnectionNumber, Node};
 const MAX_PRODUCERS: usize = 100_000;
 
 pub(super) struct LateRequests {
-    /// The connection of each producer's latest request, by producer id and epoch.
+    /// The connection of each producer's latest request, by producer id and epoch. An epoch's entry
+    /// goes with the next epoch's first request, since the coordinator itself then fences the epoch.
     latest: BTreeMap<(ProducerId, i16), ConnectionNumber>,
     /// A connection with a serial up to this may have been abandoned for one that is not in
     /// `latest`.
@@ -58,6 +62,8 @@ impl LateRequests {
             None => does_harm && connection <= self.doubtful_to,
         };
         if !is_late {
+            let earlier = (producer, i16::MIN)..(producer, epoch);
+            self.latest.extract_if(earlier, |_, _| true).for_each(drop);
             if self.latest.len() >= MAX_PRODUCERS {
                 (self.latest, self.doubtful_to) = (BTreeMap::new(), node.last_connection());
             }

@@ -14,7 +14,7 @@ mod turn_budget;
 
 use std::collections::BTreeMap;
 
-use penstock_coordinator::{Job, Reply, Request, transactions};
+use penstock_coordinator::{Job, Reply, Request};
 use penstock_core::{ErrorCode, Millis, PartitionId};
 
 use crate::context::Context;
@@ -45,10 +45,9 @@ pub(crate) struct Coordinators {
 fn needs_min_isr(request: &CoordinatorRequest) -> bool {
     use CoordinatorRequest::{Group, Transaction};
     use Request::{Commit, TxnOffsetCommit, WriteTxnMarker};
-    use transactions::Request::{Add, End, Init};
     match request {
         Group(_, it) => matches!(it, Commit { .. } | TxnOffsetCommit { .. } | WriteTxnMarker(_)),
-        Transaction(_, it) => matches!(it, Init { .. } | Add(..) | End(..)),
+        Transaction(_, it) => it.is_change(),
     }
 }
 

@@ -85,7 +85,7 @@ impl StateMachine {
     pub fn tick(&mut self, ctx: &Context) {
         match self {
             Self::Group(groups) => groups.tick(ctx.now, &ctx.view.image),
-            Self::Transaction(transactions) => transactions.tick(ctx.now),
+            Self::Transaction(transactions) => transactions.tick(ctx.now, &ctx.view.image),
         }
     }
 

@@ -61,6 +61,9 @@ pub(crate) struct Append {
     pub earlier_rejection: Option<ErrorCode>,
     /// Set for a transactional batch.
     pub verification: Option<Box<TxnVerification>>,
+    /// True for a batch or an operator's marker of transactions v2. Such a batch adds its partition
+    /// to the transaction, and such a marker must bump the epoch.
+    pub is_txn_v2: bool,
 }
 
 /// The transaction that a batch claims to be part of.
@@ -79,6 +82,7 @@ impl Append {
             deadline_ms,
             earlier_rejection: None,
             verification: None,
+            is_txn_v2: false,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Marker;
+use penstock_core::metadata::Image;
 use penstock_core::{ErrorCode, NodeId, PartitionId};
 use penstock_replication::{RepairRequest, RepairResponse};
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,28 @@ pub(crate) enum Rpc {
     WriteMarker(Marker),
     /// Asks the replica on the given node about damage or compaction.
     Repair(NodeId, RepairRequest),
+    /// As `VerifyTxn`, but adds the partition, which exists at the given metadata index. This variant
+    /// and the later ones need feature level 2.
+    AddToTxn(String, ProducerIdAndEpoch, PartitionId, u64),
+    /// As `WriteMarker`, for an operator's marker of transactions v2, which must bump the epoch.
+    WriteBumpingMarker(Marker),
+}
+
+impl Rpc {
+    /// The request that precedes a transaction's first write to a partition of `image`. A write of
+    /// transactions v2 adds the partition, and any other has it verified.
+    pub fn before_write(
+        id: String,
+        by: ProducerIdAndEpoch,
+        partition: PartitionId,
+        is_v2: bool,
+        image: &Image,
+    ) -> Self {
+        match is_v2 {
+            true => Self::AddToTxn(id, by, partition, image.index),
+            false => Self::VerifyTxn(id, by, partition),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -186,7 +186,7 @@ impl Replica {
     /// Checks a producer's batch, assigns its offsets, and adds it to the write being put together.
     fn stage(&mut self, queued: QueuedAppend, ctx: &mut Context) {
         let QueuedAppend { reply_to, timings, .. } = queued;
-        let Append { waits_for_isr, deadline_ms, earlier_rejection, .. } = queued.append;
+        let Append { waits_for_isr, deadline_ms, earlier_rejection, is_txn_v2, .. } = queued.append;
         let (header, now_ms) = (queued.append.batch.header, ctx.now.steady_ms);
         let (sequenced, leader) = (header.sequenced(), self.role.expect_leader());
         if let Some(verifying) = sequenced.and_then(|it| leader.verifying.get_mut(&it.producer)) {
@@ -241,7 +241,7 @@ impl Replica {
             ctx.out.respond(reply_to, ShardResponse::Appended(Err(error)))
         };
         let (base_offset, records, timestamp) =
-            match (check, marker.map(|it| check_marker(log, &it))) {
+            match (check, marker.map(|it| check_marker(log, &it, is_txn_v2))) {
                 (Some((SequenceCheck::Duplicate(original), _)), _) => {
                     if is_lost(&self.repairs, original.base_offset) {
                         return fail(lost_batch(), ctx);
@@ -258,6 +258,14 @@ impl Replica {
                     let retried = sequenced.filter(|_| may_be_idle);
                     return reject_append(self.id, reply_to, retried, error, ctx);
                 }
+                // In transactions v2 a transaction starts at sequence 0, so no idle producer resumes.
+                (
+                    Some((SequenceCheck::UnknownProducer | SequenceCheck::ExpiredProducer, batch)),
+                    _,
+                ) if is_txn_v2 && log.transactions().open_by(batch.producer).is_none() => {
+                    let check = SequenceCheck::OutOfOrder { expected: 0 };
+                    return fail(sequence_error(check, &batch, earlier).expect("it is one"), ctx);
+                }
                 (Some((check, batch)), _)
                     if let Some(error) = sequence_error(check, &batch, earlier) =>
                 {
@@ -266,8 +274,7 @@ impl Replica {
                 (None, Some(MarkerCheck::Reject(error))) => return fail(error, ctx),
                 (None, Some(MarkerCheck::AwaitCommit(end))) => (end, 0, -1),
                 _ => {
-                    let verification = queued.append.verification.as_deref();
-                    match sequenced.map(|_| check_append(log, &header, verification, ctx)) {
+                    match sequenced.map(|_| check_append(log, &queued.append, ctx)) {
                         None | Some(AppendCheck::Write) => {}
                         Some(AppendCheck::Verify) => return self.verify(queued, ctx),
                         Some(AppendCheck::Reject(error)) => return fail(error, ctx),

@@ -1,12 +1,12 @@
 //! A leader's part in transactions. The leader accepts a transaction's first batch only once the
 //! coordinator has verified that the partition is in that transaction. So no transaction is opened
-//! that no marker will close.
+//! that no marker will close. In transactions v2 the same request adds the partition.
 //!
 //! The coordinator's response names the transaction's serial, and so does its marker. Whatever is
 //! delayed or repeated on the way, the log's last marker therefore tells which came first.
 
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
-use penstock_core::batch::{Header, Marker, Sequenced};
+use penstock_core::batch::{Marker, Sequenced};
 use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, Offset, ProducerId};
 use penstock_storage::log::Log;
@@ -14,7 +14,9 @@ use penstock_storage::log::Log;
 use super::leader::{QueuedAppend, reject_append};
 use super::{Replica, Role};
 use crate::context::Context;
-use crate::message::{ProducerState, Recipient, ReplyTo, Rpc, ShardResponse, TxnVerification};
+use crate::message::{
+    Append, ProducerState, Recipient, ReplyTo, Rpc, ShardResponse, TxnVerification,
+};
 use crate::view::CoordinatorType;
 
 /// A producer's batches that wait for its coordinator. The first is the batch being verified.
@@ -47,29 +49,27 @@ pub(super) fn transactional_epoch(log: &Log, producer: ProducerId) -> Option<i16
     marked.max(known.open_by(producer).map(|open| open.epoch))
 }
 
-pub(super) fn check_append(
-    log: &Log,
-    header: &Header,
-    verification: Option<&TxnVerification>,
-    ctx: &Context,
-) -> AppendCheck {
-    let Some((producer, epoch)) = header.producer() else { return AppendCheck::Write };
+pub(super) fn check_append(log: &Log, append: &Append, ctx: &Context) -> AppendCheck {
+    let Some((producer, epoch)) = append.batch.header.producer() else { return AppendCheck::Write };
     let known = log.transactions();
-    match (verification, known.open_by(producer)) {
+    let verifies = ctx.node.config.transactions.verifies && !is_removed(Rule::Verification);
+    match (append.verification.as_deref(), known.open_by(producer)) {
         (None, Some(open)) => AppendCheck::Reject(ErrorCode::InvalidTxnState.because(format!(
             "producer {producer} has a transaction open from offset {}, and this batch is not part of it",
             open.first
         ))),
         (None, None) => AppendCheck::Write,
         (_, Some(open)) if open.epoch == epoch => AppendCheck::Write,
-        _ if !ctx.node.config.transactions.verifies || is_removed(Rule::Verification) => AppendCheck::Write,
+        _ if !verifies && !append.is_txn_v2 => AppendCheck::Write,
         (Some(TxnVerification { serial: None, .. }), _) => AppendCheck::Verify,
         (Some(TxnVerification { serial, .. }), _) if known.last_marker(producer).map(|mark| mark.serial) < *serial => AppendCheck::Write,
         _ => AppendCheck::Retry,
     }
 }
 
-pub(super) fn check_marker(log: &Log, marker: &Marker) -> MarkerCheck {
+/// An operator's marker that `must_bump` needs an epoch above that of the open transaction.
+pub(super) fn check_marker(log: &Log, marker: &Marker, must_bump: bool) -> MarkerCheck {
+    let is_stale = |open: i16| marker.epoch < open.saturating_add(must_bump.into());
     let (known, producer) = (log.transactions(), marker.producer);
     let last = known.last_marker(producer);
     let done = MarkerCheck::AwaitCommit(last.map_or(Offset(0), |last| last.offset + 1));
@@ -78,7 +78,7 @@ pub(super) fn check_marker(log: &Log, marker: &Marker) -> MarkerCheck {
         (Some(serial), _) if last.is_some_and(|last| serial <= last.serial) => done,
         (Some(_), _) => MarkerCheck::Write,
         (None, None) => done,
-        (None, Some(open)) if marker.epoch < open.epoch => MarkerCheck::Reject(
+        (None, Some(open)) if is_stale(open.epoch) => MarkerCheck::Reject(
             ErrorCode::InvalidProducerEpoch
                 .because(format!("producer {producer} is in epoch {}", open.epoch)),
         ),
@@ -128,7 +128,8 @@ impl Replica {
         let Some(coordinator) = CoordinatorType::Transaction.partition(id, &ctx.view) else {
             return self.reject_unverified(queued.reply_to, header.sequenced(), ctx);
         };
-        let rpc = Rpc::VerifyTxn(id.to_string(), ProducerIdAndEpoch { producer, epoch }, self.id);
+        let (by, is_v2) = (ProducerIdAndEpoch { producer, epoch }, queued.append.is_txn_v2);
+        let rpc = Rpc::before_write(id.to_string(), by, self.id, is_v2, &ctx.view.image);
         let reply_to = ctx.out.reply_to(Recipient::Verification(self.slot), producer.0 as u64);
         let verifying =
             Verifying { rpc: ctx.send_rpc(reply_to, coordinator, rpc), held: vec![queued] };
@@ -185,7 +186,7 @@ impl Replica {
     fn coordinator_error(&self, producer: ProducerId, code: ErrorCode) -> Option<ApiError> {
         let name = self.name();
         Some(match code {
-            ErrorCode::InvalidTxnState => code.because(format!(
+            ErrorCode::InvalidTxnState => ErrorCode::TransactionAbortable.because(format!(
                 "producer {producer} has not added {name} to an open transaction"
             )),
             ErrorCode::InvalidProducerIdMapping => {
@@ -193,6 +194,9 @@ impl Replica {
             }
             ErrorCode::ProducerFenced => ErrorCode::InvalidProducerEpoch
                 .because(format!("producer {producer} has been fenced, or has timed out")),
+            ErrorCode::PolicyViolation => code.because(format!(
+                "the coordinator cannot add {name} within transaction.memory.max.bytes"
+            )),
             _ => return None,
         })
     }

@@ -86,6 +86,11 @@ mod tests {
                 1,
                 [&[0, 1, b'a', 6, 8], &named[..]].concat(),
             ),
+            (
+                Rpc::AddToTxn("a".into(), id_and_epoch, PARTITION, 5),
+                1,
+                [&[3, 1, b'a', 6, 8], &named[..], &[5]].concat(),
+            ),
             (Rpc::Repair(NodeId(2), RepairRequest::Excerpt(excerpt)), 2, vec![2, 4, 0, 10, 12, 0]),
             (Rpc::Repair(NodeId(2), RepairRequest::Recheck(Offset(5))), 2, vec![2, 4, 1, 10, 0]),
         ] {

@@ -52,18 +52,33 @@ pub(super) fn start(
     };
     let to_coordinator = |it| ShardMessage::Coordinator(reply_to, partition, Box::new(it), 0);
     let to_partition = |request| ShardMessage::Partition(reply_to, partition, request);
+    let is_txn_v2 = matches!(rpc, Rpc::WriteBumpingMarker(_));
     let message = match (rpc, stores) {
         (Rpc::VerifyTxn(id, producer, written), Some(CoordinatorType::Transaction)) => {
             let request = transactions::Request::Verify(producer, written);
             to_coordinator(CoordinatorRequest::Transaction(id, request))
         }
-        (Rpc::WriteMarker(marker), Some(CoordinatorType::Group)) => to_coordinator(
-            CoordinatorRequest::Group(String::new(), Request::WriteTxnMarker(marker)),
-        ),
-        (Rpc::WriteMarker(marker), None) if marker.producer.0 >= 0 => {
+        (
+            Rpc::AddToTxn(id, id_and_epoch, partition, metadata_index),
+            Some(CoordinatorType::Transaction),
+        ) => {
+            let request =
+                transactions::Request::AddImplicitly { id_and_epoch, partition, metadata_index };
+            to_coordinator(CoordinatorRequest::Transaction(id, request))
+        }
+        (
+            Rpc::WriteMarker(marker) | Rpc::WriteBumpingMarker(marker),
+            Some(CoordinatorType::Group),
+        ) => to_coordinator(CoordinatorRequest::Group(
+            String::new(),
+            Request::WriteTxnMarker(marker),
+        )),
+        (Rpc::WriteMarker(marker) | Rpc::WriteBumpingMarker(marker), None)
+            if marker.producer.0 >= 0 =>
+        {
             let deadline_ms = ctx.now.steady_ms + MARKER_TIMEOUT_MS;
             let append = Append::acks_all(marker.batch(ctx.now.wall_ms), Some(deadline_ms));
-            to_partition(PartitionRequest::Append(append))
+            to_partition(PartitionRequest::Append(Append { is_txn_v2, ..append }))
         }
         (Rpc::Repair(_, request), _) => to_partition(PartitionRequest::Repair(request)),
         _ => {

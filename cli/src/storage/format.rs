@@ -35,7 +35,7 @@ pub struct Args {
     /// Accepted for scripts written for Kafka; Penstock has one metadata format
     #[arg(short, long, value_name = "VERSION", value_parser = release)]
     release_version: Option<String>,
-    /// Accepted for scripts written for Kafka; Kafka's features have fixed levels here
+    /// Accepted for scripts written for Kafka; a new cluster starts at the newest levels
     #[arg(short, long, value_name = "NAME=LEVEL", value_parser = feature)]
     feature: Vec<String>,
     /// Set one setting, overriding the file and the environment
@@ -83,7 +83,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     for feature in &args.feature {
         tracing::info!(
-            "--feature {feature} has no effect: Kafka's features have fixed levels here"
+            "--feature {feature} has no effect: a new cluster starts at the newest levels"
         );
     }
     let initial_voters = match args.initial_controllers {

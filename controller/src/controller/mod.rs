@@ -18,6 +18,7 @@ mod reassignment;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod transaction_version;
 mod unclean_recovery;
 
 use std::collections::BTreeMap;
@@ -277,6 +278,10 @@ impl Controller {
             Request::DeleteAcls(all) => Response::DeletedAcls(access::delete_acls(delta, &all)),
             Request::AdoptTopic { id, topic, wall_ms } => {
                 Response::Created(vec![adoption::adopt(delta, rng, id, &topic, wall_ms)])
+            }
+            Request::SetTransactionVersion { version, allows_downgrade, validate_only } => {
+                transaction_version::set(delta, version, allows_downgrade, validate_only)?;
+                Response::Done
             }
             Request::DescribeQuorum
             | Request::RaiseLevel { .. }

@@ -16,6 +16,16 @@ pub struct ProducerIdAndEpoch {
     pub epoch: i16,
 }
 
+impl ProducerIdAndEpoch {
+    /// The last epoch that a producer is given. The next one is reserved for fencing the producer.
+    pub const LAST_EPOCH: i16 = i16::MAX - 1;
+
+    /// Whether a bump of this epoch takes a new producer id.
+    pub fn is_last(self) -> bool {
+        self.epoch >= Self::LAST_EPOCH
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Request {
     /// InitProducerId, answered by [`Response::Initialized`].
@@ -31,6 +41,20 @@ pub enum Request {
     Add(ProducerIdAndEpoch, Partitions),
     /// Commits if true, and otherwise aborts. The reply is sent once the decision is stored.
     End(ProducerIdAndEpoch, bool),
+    /// EndTxn of transactions v2, which also bumps the epoch. Answered by [`Response::Initialized`].
+    EndAndBump {
+        id_and_epoch: ProducerIdAndEpoch,
+        commits: bool,
+        /// An unused producer id, which is needed if the epoch [`is_last`](ProducerIdAndEpoch::is_last).
+        fresh: Option<ProducerId>,
+    },
+    /// Adds the partition of a write of transactions v2, answered by [`Response::Verified`].
+    AddImplicitly {
+        id_and_epoch: ProducerIdAndEpoch,
+        partition: PartitionId,
+        /// A metadata index at which the partition exists, which the coordinator may not have yet.
+        metadata_index: u64,
+    },
     /// Checks that the partition is in the open transaction, answered by [`Response::Verified`].
     Verify(ProducerIdAndEpoch, PartitionId),
     /// Describes the transactional id, answered by [`Response::Described`].
@@ -49,8 +73,16 @@ impl Request {
         match *self {
             Self::Init { id_and_epoch, .. } => id_and_epoch,
             Self::Add(id, _) | Self::End(id, _) | Self::Verify(id, _) => Some(id),
+            Self::EndAndBump { id_and_epoch, .. } | Self::AddImplicitly { id_and_epoch, .. } => {
+                Some(id_and_epoch)
+            }
             Self::Describe | Self::List { .. } => None,
         }
+    }
+
+    /// Whether the request may change the transactional id's state.
+    pub fn is_change(&self) -> bool {
+        !matches!(self, Self::Verify(..) | Self::Describe | Self::List { .. })
     }
 }
 
@@ -67,6 +99,7 @@ pub struct Filter {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Response {
+    /// The id and epoch that the producer is to use from now on.
     Initialized(ProducerIdAndEpoch),
     /// The partition is in the open transaction, which has this serial.
     Verified(u64),

@@ -1,6 +1,7 @@
 //! The stored state of one transactional id: its producer, and its current transaction.
 
 use penstock_core::ErrorCode::InvalidTxnState;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, Now, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +19,7 @@ pub const STATES: [&str; 8] = [
     "Dead",
     "PrepareEpochFence",
 ];
-/// The last usable producer epoch. The next one is reserved for fencing the producer.
-const LAST_EPOCH: i16 = i16::MAX - 1;
+const LAST_EPOCH: i16 = ProducerIdAndEpoch::LAST_EPOCH;
 /// The memory of an entry apart from its id, of an open transaction apart from its partitions, and
 /// of each partition with its marker, apart from the marker's copy of the id.
 const ENTRY_BYTES: usize = 320;
@@ -29,8 +29,7 @@ const PARTITION_BYTES: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct TxnMetadata {
     pub id_and_epoch: ProducerIdAndEpoch,
-    /// The producer that requested the current epoch. A retry of that request gets the same epoch.
-    bumped_by: Option<ProducerIdAndEpoch>,
+    bumped_by: BumpedBy,
     pub timeout_ms: i32,
     pub state: State,
     /// The serial of the latest transaction.
@@ -49,6 +48,18 @@ pub(super) enum State {
     /// PrepareCommit if true and PrepareAbort if false. The markers are being written.
     Prepare(bool),
     Complete(bool),
+}
+
+/// What caused the current epoch. The first two variants are stored as release 0.1.0's `Option`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum BumpedBy {
+    /// A new producer, or at feature level 1 a timeout.
+    #[default]
+    Other,
+    /// The producer's own InitProducerId or EndTxn. A retry of that request gets the same epoch.
+    Producer(ProducerIdAndEpoch),
+    /// A timeout. A producer of transactions v2 gets the epoch when it aborts. Needs level 2.
+    Timeout,
 }
 
 fn fenced(ProducerIdAndEpoch { producer, epoch }: ProducerIdAndEpoch) -> ApiError {
@@ -116,7 +127,8 @@ impl TxnMetadata {
         requester: Option<ProducerIdAndEpoch>,
         fresh: ProducerId,
     ) -> Result<ProducerIdAndEpoch, ApiError> {
-        let is_repeat = requester.is_some() && requester == self.bumped_by;
+        let bumped_by = requester.map_or(BumpedBy::Other, BumpedBy::Producer);
+        let is_repeat = requester.is_some() && bumped_by == self.bumped_by;
         if let Some(requester) = requester.filter(|_| !is_repeat) {
             self.check(requester).map_err(|_| fenced(requester))?;
         }
@@ -124,7 +136,7 @@ impl TxnMetadata {
             State::Prepare(_) => Err(busy()),
             _ if is_repeat && self.id_and_epoch.epoch <= LAST_EPOCH => Ok(self.id_and_epoch),
             State::Ongoing => {
-                self.fence(requester);
+                self.fence(bumped_by);
                 Err(busy())
             }
             State::Empty | State::Complete(_) => {
@@ -132,7 +144,7 @@ impl TxnMetadata {
                     LAST_EPOCH.. => ProducerIdAndEpoch { producer: fresh, epoch: 0 },
                     epoch => ProducerIdAndEpoch { epoch: epoch + 1, ..self.id_and_epoch },
                 };
-                (self.bumped_by, self.timeout_ms) = (requester, timeout_ms);
+                (self.bumped_by, self.timeout_ms) = (bumped_by, timeout_ms);
                 (self.state, self.started_ms) = (State::Empty, None);
                 Ok(self.id_and_epoch)
             }
@@ -140,7 +152,7 @@ impl TxnMetadata {
     }
 
     /// Aborts the open transaction in a new epoch, whose markers fence the old epoch.
-    pub fn fence(&mut self, bumped_by: Option<ProducerIdAndEpoch>) {
+    pub fn fence(&mut self, bumped_by: BumpedBy) {
         self.id_and_epoch.epoch += 1;
         (self.state, self.bumped_by) = (State::Prepare(false), bumped_by);
     }
@@ -173,14 +185,59 @@ impl TxnMetadata {
         match self.state {
             State::Ongoing => self.state = State::Prepare(commits),
             State::Prepare(decision) | State::Complete(decision) if decision == commits => {}
-            _ => {
-                let state = self.state_name();
-                let cause =
-                    format!("the transaction cannot be committed or aborted in state {state}");
-                return Err(InvalidTxnState.because(cause));
-            }
+            _ => return Err(self.cannot_end()),
         }
         Ok(())
+    }
+
+    fn cannot_end(&self) -> ApiError {
+        let state = self.state_name();
+        InvalidTxnState
+            .because(format!("the transaction cannot be committed or aborted in state {state}"))
+    }
+
+    /// Handles an EndTxn of transactions v2, and returns the producer's next id and epoch. The
+    /// markers carry the bumped epoch. An abort needs no open transaction, since the producer cannot
+    /// know whether a write that failed has opened one.
+    pub fn end_and_bump(
+        &mut self,
+        by: ProducerIdAndEpoch,
+        commits: bool,
+        fresh: Option<ProducerId>,
+    ) -> Result<ProducerIdAndEpoch, ApiError> {
+        let ProducerIdAndEpoch { producer, epoch } = self.id_and_epoch;
+        let is_bumped = match self.bumped_by {
+            BumpedBy::Other => false,
+            BumpedBy::Producer(requester) => requester == by,
+            BumpedBy::Timeout => by == ProducerIdAndEpoch { producer, epoch: epoch - 1 },
+        };
+        match self.state {
+            State::Prepare(decision) | State::Complete(decision) if is_bumped => {
+                if decision != commits {
+                    return Err(self.cannot_end());
+                }
+            }
+            state => {
+                self.check(by)?;
+                // A retry of a commit that was served without a bump, at feature level 1.
+                let is_retry = state == State::Complete(true) && self.bumped_by == BumpedBy::Other;
+                match state {
+                    State::Prepare(_) => return Err(busy()),
+                    State::Empty | State::Complete(_) if commits && !is_retry => {
+                        return Err(self.cannot_end());
+                    }
+                    _ => self.state = State::Prepare(commits),
+                }
+                self.id_and_epoch.epoch += i16::from(!is_removed(Rule::EpochBump));
+            }
+        }
+        self.bumped_by = BumpedBy::Producer(by);
+        if self.id_and_epoch.epoch > LAST_EPOCH {
+            // The markers need the old producer id, so the new one waits until they are written.
+            let producer = fresh.filter(|_| self.is_idle()).ok_or_else(busy)?;
+            self.id_and_epoch = ProducerIdAndEpoch { producer, epoch: 0 };
+        }
+        Ok(self.id_and_epoch)
     }
 
     pub fn verify(&self, by: ProducerIdAndEpoch, partition: PartitionId) -> Result<u64, ApiError> {

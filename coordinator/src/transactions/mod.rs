@@ -13,14 +13,15 @@ use std::sync::Arc;
 use penstock_config::TransactionConfig;
 use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 
 use crate::memory::Account;
 pub use crate::request::transactions::*;
 use crate::work::{self, PIECE};
-use crate::{Effects, Memory, Page, Record, Reply, Token, Unreadable, record};
+use crate::{Effects, Memory, Page, Partitions, Record, Reply, Token, Unreadable, record};
 pub use entry::STATES;
-use entry::{State, TxnMetadata};
+use entry::{BumpedBy, State, TxnMetadata};
 
 /// How long a request waits for the previous transaction's markers. Kafka rejects such a request at
 /// once, which costs a busy producer a retry backoff in every transaction.
@@ -101,10 +102,10 @@ impl Coordinator {
     ) {
         let mut reply = self.decide(id, &request, now, image);
         let is_busy = |reply: &Reply| {
-            let may_wait = matches!(request, Request::Init { .. } | Request::Add(..));
-            may_wait && matches!(reply, Err(it) if it.code == ErrorCode::ConcurrentTransactions)
+            request.is_change()
+                && matches!(reply, Err(it) if it.code == ErrorCode::ConcurrentTransactions)
         };
-        // The request aborted a transaction without partitions, which completes at once.
+        // The request ended a transaction without partitions, which completes at once.
         if is_busy(&reply) && self.entries[id].is_idle() {
             reply = self.decide(id, &request, now, image);
         }
@@ -163,16 +164,20 @@ impl Coordinator {
                 let cause = "there is no such transactional id";
                 return Err(ErrorCode::TransactionalIdNotFound.because(cause));
             }
-            (Request::Add(by, _) | Request::End(by, _) | Request::Verify(by, _), None) => {
-                return Err(entry::unknown(*by));
+            (_, None) => {
+                return Err(entry::unknown(request.id_and_epoch().expect("it names a producer")));
             }
-            (Request::Add(id_and_epoch, partitions), Some(entry)) => {
-                self.admit(id, entry.growth(id, partitions), Some(entry.bytes(id)))?;
-                let add = |entry: &mut TxnMetadata| {
-                    entry.add(*id_and_epoch, partitions, now, image.index)
-                };
-                return self.change(id, now, add).map(done);
+            (Request::Add(id_and_epoch, partitions), _) => {
+                return self.add(id, *id_and_epoch, partitions, image.index, now).map(done);
             }
+            (&Request::AddImplicitly { id_and_epoch, partition, metadata_index }, _) => {
+                let added = (!is_removed(Rule::ImplicitAdd)).then_some(partition);
+                self.add(id, id_and_epoch, &added.into_iter().collect(), metadata_index, now)?;
+                Response::Verified(self.entries[id].serial)
+            }
+            (&Request::EndAndBump { id_and_epoch, commits, fresh }, _) => Response::Initialized(
+                self.change(id, now, |entry| entry.end_and_bump(id_and_epoch, commits, fresh))?,
+            ),
             (&Request::End(id_and_epoch, commits), _) => {
                 return self.change(id, now, |entry| entry.end(id_and_epoch, commits)).map(done);
             }
@@ -185,6 +190,20 @@ impl Coordinator {
             }
         };
         Ok(crate::Response::Transaction(response))
+    }
+
+    /// Adds partitions that exist at `metadata_index` to the transaction of a known id.
+    fn add(
+        &mut self,
+        id: &str,
+        by: ProducerIdAndEpoch,
+        partitions: &Partitions,
+        metadata_index: u64,
+        now: Now,
+    ) -> Result<(), ApiError> {
+        let entry = &self.entries[id];
+        self.admit(id, entry.growth(id, partitions), Some(entry.bytes(id)))?;
+        self.change(id, now, |entry| entry.add(by, partitions, now, metadata_index))
     }
 
     fn admit(&mut self, id: &str, growth: usize, held: Option<usize>) -> Result<(), ApiError> {
@@ -326,7 +345,9 @@ impl Coordinator {
     }
 
     /// Does a piece of the work that is due.
-    pub fn tick(&mut self, now: Now) {
+    pub fn tick(&mut self, now: Now, image: &Image) {
+        let cause =
+            if image.serves_transactions_v2() { BumpedBy::Timeout } else { BumpedBy::Other };
         let end = self.effects.progress() + PIECE;
         while self.effects.progress() < end
             && let Some((_, id)) = self.timeouts.first().filter(|it| it.0 <= now.steady_ms).cloned()
@@ -337,7 +358,7 @@ impl Coordinator {
                 "aborting the transaction of {shown:.255}, which exceeded its timeout of \
                  {timeout_ms} ms"
             );
-            self.change(&id, now, |entry| entry.fence(None));
+            self.change(&id, now, |entry| entry.fence(cause));
         }
         let overdue = self.waiting.extract_if(.., |_, waiting| waiting.0 <= now.steady_ms);
         self.effects.replies.extend(overdue.map(|((_, token), _)| (token, Err(entry::busy()))));

@@ -1,6 +1,7 @@
 //! One coordinator with the id `t`, driven request by request and reloaded from its records.
 
 use penstock_config::NodeConfig;
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::{PartitionId, ProducerId, TopicId};
 
 use super::*;
@@ -14,6 +15,7 @@ struct Fixture {
     replies: Vec<Reply>,
     now: Now,
     last_id: i64,
+    level: FeatureLevel,
 }
 
 fn partition(index: i32) -> PartitionId {
@@ -36,6 +38,7 @@ impl Fixture {
             replies,
             now,
             last_id: 0,
+            level: FeatureLevel::NEWEST,
         }
     }
 
@@ -81,6 +84,27 @@ impl Fixture {
         );
     }
 
+    /// Adds a partition as a write of transactions v2 does.
+    fn write(&mut self, id_and_epoch: ProducerIdAndEpoch) -> Option<Reply> {
+        let (partition, metadata_index) = (partition(0), 77);
+        self.request(Request::AddImplicitly { id_and_epoch, partition, metadata_index })
+    }
+
+    /// Sends an EndTxn of transactions v2, and writes the markers only if the reply waits for them.
+    fn end(
+        &mut self,
+        id_and_epoch: ProducerIdAndEpoch,
+        commits: bool,
+    ) -> Result<ProducerIdAndEpoch, ErrorCode> {
+        self.last_id += 1;
+        let fresh = id_and_epoch.is_last().then_some(ProducerId(self.last_id));
+        let reply = self.request(Request::EndAndBump { id_and_epoch, commits, fresh });
+        match reply.or_else(|| (self.deliver(), self.replies.pop()).1).expect("it is answered") {
+            Ok(crate::Response::Transaction(Response::Initialized(next))) => Ok(next),
+            other => Err(other.unwrap_err().code),
+        }
+    }
+
     fn deliver(&mut self) -> Vec<Marker> {
         let all = std::mem::take(&mut self.markers);
         all.iter()
@@ -92,7 +116,7 @@ impl Fixture {
     fn pass(&mut self, ms: Millis) {
         self.now =
             Now { steady_ms: self.now.steady_ms + ms, wall_ms: self.now.wall_ms + ms as i64 };
-        self.coordinator.tick(self.now);
+        self.coordinator.tick(self.now, &Image { level: self.level, ..Image::default() });
         self.collect();
     }
 
@@ -277,4 +301,119 @@ fn many_ids_expire_in_pieces_and_give_their_memory_back() {
     }
     assert_eq!((left, memory.transactions.bytes()), (vec![1501, 501, 0], 0));
     assert!(fixture.coordinator.next_deadline() > fixture.now.steady_ms);
+}
+
+fn bumped(id_and_epoch: ProducerIdAndEpoch) -> ProducerIdAndEpoch {
+    ProducerIdAndEpoch { epoch: id_and_epoch.epoch + 1, ..id_and_epoch }
+}
+
+#[test]
+fn an_end_of_v2_bumps_the_epoch_once_and_fences_the_transactions_late_requests() {
+    for commits in [false, true] {
+        let mut fixture = Fixture::new();
+        let first = fixture.init(None);
+        assert_eq!(code(fixture.write(first)), None);
+        assert_eq!(fixture.end(first, commits), Ok(bumped(first)));
+        fixture.fail_over();
+        let TxnMarker { marker, metadata_index, .. } = fixture.markers[0];
+        assert_eq!((marker.epoch, marker.commits, metadata_index), (1, commits, 77));
+        for _ in 0..2 {
+            assert_eq!(fixture.end(first, commits), Ok(bumped(first)));
+            assert_eq!(fixture.end(first, !commits), Err(ErrorCode::InvalidTxnState));
+            assert_eq!(code(fixture.write(first)), Some(ErrorCode::ProducerFenced));
+            fixture.deliver();
+        }
+        assert_eq!(fixture.end(bumped(first), true), Err(ErrorCode::InvalidTxnState));
+        assert_eq!(code(fixture.write(bumped(first))), None);
+        assert_eq!(fixture.end(first, commits), Err(ErrorCode::ProducerFenced));
+        assert_eq!(fixture.state(), Some("Ongoing"));
+    }
+}
+
+#[test]
+fn a_write_of_v2_waits_for_the_last_transactions_markers() {
+    let mut fixture = Fixture::new();
+    let first = fixture.init(None);
+    fixture.write(first);
+    let second = fixture.end(first, true).unwrap();
+    assert!(fixture.write(second).is_none());
+    let ended = fixture.deliver()[0].serial.unwrap();
+    let reply = fixture.replies.pop().unwrap();
+    assert!(
+        matches!(reply, Ok(crate::Response::Transaction(Response::Verified(it))) if it > ended)
+    );
+}
+
+#[test]
+fn an_abort_of_v2_needs_no_open_transaction() {
+    let mut fixture = Fixture::new();
+    let mut present = fixture.init(None);
+    assert_eq!(fixture.end(present, true), Err(ErrorCode::InvalidTxnState));
+    for _ in 0..2 {
+        assert_eq!([(); 2].map(|()| fixture.end(present, false)), [Ok(bumped(present)); 2]);
+        assert_eq!((fixture.state(), fixture.markers.len()), (Some("CompleteAbort"), 0));
+        present = bumped(present);
+    }
+}
+
+#[test]
+fn a_producer_of_v2_goes_on_after_a_timeout_but_not_after_a_successor() {
+    let mut fixture = Fixture::new();
+    let first = fixture.init(None);
+    fixture.write(first);
+    fixture.pass(TIMEOUT_MS as u64);
+    fixture.fail_over();
+    assert_eq!(fixture.end(first, true), Err(ErrorCode::InvalidTxnState));
+    assert_eq!(fixture.end(first, false), Ok(bumped(first)));
+    fixture.deliver();
+    let successor = fixture.init(None);
+    fixture.begin(successor);
+    fixture.request(Request::End(successor, false));
+    assert_eq!(successor, bumped(bumped(first)));
+    assert_eq!(fixture.end(bumped(first), false), Err(ErrorCode::ProducerFenced));
+}
+
+#[test]
+fn a_timeout_at_level_1_is_stored_as_the_first_release_reads_it() {
+    let mut fixture = Fixture { level: FeatureLevel::V1, ..Fixture::new() };
+    let first = fixture.init(None);
+    let second = fixture.init(Some(first));
+    let start = |fixture: &Fixture| fixture.log.last().unwrap().value.clone().unwrap();
+    assert_eq!(start(&fixture)[..7], [0, 1, 2, 2, 1, 2, 0]);
+    fixture.begin(second);
+    fixture.pass(TIMEOUT_MS as u64);
+    assert_eq!(start(&fixture)[..5], [0, 1, 2, 4, 0]);
+}
+
+#[test]
+fn a_commit_that_was_served_at_level_1_may_be_retried_at_level_2() {
+    let mut fixture = Fixture::new();
+    let first = fixture.init(None);
+    fixture.begin(first);
+    fixture.request(Request::End(first, true));
+    assert_eq!(fixture.end(first, true), Ok(bumped(first)));
+}
+
+#[test]
+fn an_end_of_v2_in_the_last_epoch_marks_the_old_producer_and_gives_a_new_one() {
+    for (commits, writes) in [(true, true), (false, true), (false, false)] {
+        let mut fixture = Fixture::new();
+        let last = ProducerIdAndEpoch { epoch: i16::MAX - 1, ..fixture.init(None) };
+        fixture.coordinator.entries.get_mut("t").unwrap().id_and_epoch = last;
+        if writes {
+            fixture.write(last);
+            let fresh = Some(ProducerId(99));
+            let end = Request::EndAndBump { id_and_epoch: last, commits, fresh };
+            assert!(fixture.request(end).is_none());
+            fixture.fail_over();
+            let Marker { producer, epoch, .. } = fixture.markers[0].marker;
+            assert_eq!((producer, epoch), (last.producer, i16::MAX));
+        }
+        let next = fixture.end(last, commits).unwrap();
+        assert!(next.epoch == 0 && next.producer != last.producer);
+        fixture.fail_over();
+        assert_eq!(fixture.end(last, commits), Ok(next));
+        assert_eq!(code(fixture.write(last)), Some(ErrorCode::InvalidProducerIdMapping));
+        assert_eq!(code(fixture.write(next)), None);
+    }
 }

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::{DeletedTopics, FeatureLevel, MIN_ISR, Overrides, RaftId, default_min_isr};
 use crate::access::Access;
+use crate::protocol::TRANSACTION_V2;
 use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
 
 pub type Nodes = SmallVec<[NodeId; 4]>;
@@ -33,6 +34,8 @@ pub struct Image {
     pub metadata_log_id: Uuid,
     /// The feature level, which sets the newest formats that any node may write.
     pub level: FeatureLevel,
+    /// The `transaction.version` that an operator has chosen, if any. Set from level 2 on.
+    pub chosen_transaction_version: Option<u8>,
     pub quorum: Vec<Member>,
     /// Whether each controller should vote, for those that were added, removed or replaced. Any
     /// other controller votes if the active controller's settings list it. Set from level 2 on.
@@ -153,6 +156,18 @@ impl Image {
     pub fn partition(&self, id: PartitionId) -> Option<(&Arc<Topic>, &Arc<Partition>)> {
         let topic = self.topics.get(&id.topic)?;
         Some((topic, topic.partition(id.index)?))
+    }
+
+    /// Whether brokers serve requests of transactions v2 (KIP-890). As in Kafka, that does not depend
+    /// on `transaction.version`, so lowering the feature breaks no transaction in progress.
+    pub fn serves_transactions_v2(&self) -> bool {
+        self.level >= FeatureLevel::V2
+    }
+
+    /// The level of `transaction.version`, by which clients choose their transaction protocol.
+    pub fn transaction_version(&self) -> u8 {
+        let default = if self.serves_transactions_v2() { TRANSACTION_V2 } else { 0 };
+        self.chosen_transaction_version.unwrap_or(default)
     }
 
     /// Whether the broker is registered and not fenced.

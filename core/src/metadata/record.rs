@@ -32,6 +32,8 @@ pub enum Record {
     FileSettings(Arc<Overrides>),
     /// Sets an entry of [`Image::should_vote`], and needs level 2.
     ShouldVote(NodeId, bool),
+    /// Sets [`Image::chosen_transaction_version`], and needs level 2.
+    TransactionVersion(u8),
     /// Sets or removes an entry of [`Image::group_overrides`], and needs level 2.
     GroupOverrides(Arc<str>, Arc<Overrides>),
     /// Sets or removes an entry of [`Image::client_metrics`], and needs level 2.
@@ -90,6 +92,7 @@ impl Image {
             Record::NextProducerId(next) => self.next_producer_id = *next,
             Record::Access(change) => Arc::make_mut(&mut self.access).apply(change),
             Record::Level(level) => self.level = self.level.max(*level),
+            Record::TransactionVersion(version) => self.chosen_transaction_version = Some(*version),
             Record::FileSettings(settings) => self.file_settings = settings.clone(),
         }
     }

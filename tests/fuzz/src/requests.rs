@@ -116,6 +116,40 @@ fn mixed_group() -> [Vec<u8>; 3] {
     [frame(&join, 3), frame(&heartbeat, 0), frame(&join, 3)]
 }
 
+/// A transaction of v2 by the cluster's first producer, and a change of `transaction.version`.
+fn transaction_v2() -> Vec<Vec<u8>> {
+    let id = || TransactionalId::from(StrBytes::from_static_str("id"));
+    let init = InitProducerIdRequest::default()
+        .with_transactional_id(Some(id()))
+        .with_transaction_timeout_ms(1000)
+        .with_producer_id((-1).into());
+    let batch = BatchBuilder::transactional(penstock_core::ProducerId(0), 0, 0);
+    let records = batch.record(0, None, Some(b"value")).build(Codec::None).to_vec();
+    let data = PartitionProduceData::default().with_records(Some(records.into()));
+    let topic = TopicProduceData::default().with_name(TOPIC.into()).with_partition_data(vec![data]);
+    let write = ProduceRequest::default().with_transactional_id(Some(id())).with_acks(-1);
+    let offsets = txn_offset_commit_request::TxnOffsetCommitRequestTopic::default()
+        .with_name(TOPIC.into())
+        .with_partitions(vec![Default::default()]);
+    let commit =
+        TxnOffsetCommitRequest::default().with_transactional_id(id()).with_topics(vec![offsets]);
+    let end = EndTxnRequest::default().with_transactional_id(id()).with_committed(true);
+    let marker =
+        write_txn_markers_request::WritableTxnMarker::default().with_transaction_version(2);
+    let update = update_features_request::FeatureUpdateKey::default()
+        .with_feature(penstock_core::protocol::TRANSACTION_FEATURE.into())
+        .with_upgrade_type(2);
+    vec![
+        frame(&init, 5),
+        frame(&write.with_timeout_ms(1000).with_topic_data(vec![topic]), 12),
+        frame(&commit, 5),
+        frame(&commit, 6),
+        frame(&end, 5),
+        frame(&WriteTxnMarkersRequest::default().with_markers(vec![marker]), 2),
+        frame(&UpdateFeaturesRequest::default().with_feature_updates(vec![update]), 2),
+    ]
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     vec![
         crate::joined(&[produce()]),
@@ -123,6 +157,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         crate::joined(&change_voters()),
         crate::joined(&mixed_group()),
         crate::joined(&[settings(), vec![push_telemetry()]].concat()),
+        crate::joined(&transaction_v2()),
         crate::joined(&[alter_log_dirs("/more"), produce(), alter_log_dirs("/data")]),
     ]
 }

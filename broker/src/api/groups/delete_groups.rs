@@ -3,11 +3,10 @@
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use penstock_coordinator::Request;
 
-use super::{ask_groups, code};
+use super::ask_groups;
 use crate::api::prelude::*;
 
 impl Handler for DeleteGroupsRequest {
-    const NEWEST: i16 = 2;
     const SHAPE: &'static [Field] = &[Each(&TEXT)];
 
     fn handle(self, call: &mut Call) -> Step {
@@ -16,7 +15,9 @@ impl Handler for DeleteGroupsRequest {
             call,
             |call, replies| {
                 let results = replies.into_iter().map(|(id, reply)| {
-                    DeletableGroupResult::default().with_group_id(id).with_error_code(code(&reply))
+                    let (code, cause) = error_fields(&reply);
+                    let result = DeletableGroupResult::default().with_group_id(id);
+                    result.with_error_code(code).with_error_message(cause)
                 });
                 call.reply(&DeleteGroupsResponse::default().with_results(results.collect()))
             },

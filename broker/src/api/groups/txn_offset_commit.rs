@@ -1,11 +1,12 @@
 //! TxnOffsetCommit. The transaction's coordinator is asked first, so that no offset is left waiting
-//! for a marker that will never come.
+//! for a marker that will never come. From version 5 on, which belongs to transactions v2, that
+//! request adds the group's partition to the transaction. Version 6 names topics by id.
 
 use kafka_protocol::messages::txn_offset_commit_response::{
     TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
 };
 use penstock_coordinator::{OffsetAndMetadata, Reply, Request};
-use penstock_core::{LeaderEpoch, Offset};
+use penstock_core::{LeaderEpoch, Offset, TopicId};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
 use crate::api::coordinated::id_and_epoch;
@@ -25,23 +26,28 @@ impl Handler for TxnOffsetCommitRequest {
         since(3, &INT32),
         since(3, &TEXT),
         since(3, &TEXT),
-        Each(&Struct(&[TEXT, Each(&Struct(PARTITION))])),
+        Each(&Struct(&[until(5, &TEXT), since(6, &UUID), Each(&Struct(PARTITION))])),
     ];
-    const NEWEST: i16 = 4;
 
     fn handle(self, call: &mut Call) -> Step {
         let (mut offsets, mut response) = (Vec::new(), TxnOffsetCommitResponse::default());
+        let (version, view) = (call.header.version, &call.ctx.view);
         for topic in &self.topics {
-            let mut result =
-                TxnOffsetCommitResponseTopic::default().with_name(text(&topic.name).into());
-            let code = topic_code(&topic.name, call);
+            let mut result = TxnOffsetCommitResponseTopic::default()
+                .with_name(text(&topic.name).into())
+                .with_topic_id(topic.topic_id);
+            let name = match version {
+                ..6 => Some(topic.name.as_str()),
+                _ => view.image.topics.get(&TopicId(topic.topic_id.into())).map(|it| &*it.name),
+            };
+            let code = name.map_or(ErrorCode::UnknownTopicId.into(), |name| topic_code(name, call));
             for asked in &topic.partitions {
                 let (offset, leader_epoch) =
                     (Offset(asked.committed_offset), LeaderEpoch(asked.committed_leader_epoch));
                 let metadata = owned(&asked.committed_metadata).unwrap_or_default();
-                offsets.extend((code == 0).then(|| {
+                offsets.extend(name.filter(|_| code == 0).map(|name| {
                     let position = OffsetAndMetadata { offset, leader_epoch, metadata };
-                    (named(&topic.name, asked.partition_index), position)
+                    (named(name, asked.partition_index), position)
                 }));
                 result.partitions.push(
                     TxnOffsetCommitResponsePartition::default()
@@ -51,8 +57,8 @@ impl Handler for TxnOffsetCommitRequest {
             }
             response.topics.push(result);
         }
-        let (id, group, view) =
-            (self.transactional_id.to_string(), self.group_id.to_string(), &call.ctx.view);
+        let (id, group) = (self.transactional_id.to_string(), self.group_id.to_string());
+        let is_v2 = version >= 5 && view.image.serves_transactions_v2();
         let generation = self.generation_id_or_member_epoch;
         let identity = identity(&self.member_id, &self.group_instance_id, generation);
         let id_and_epoch = id_and_epoch(self.producer_id, self.producer_epoch);
@@ -65,7 +71,7 @@ impl Handler for TxnOffsetCommitRequest {
         let route = CoordinatorType::Group.route(&group, view).map_err(|error| error.code);
         let check = route.and_then(|route| {
             let coordinator = CoordinatorType::Transaction.partition(&id, view);
-            let rpc = Rpc::VerifyTxn(id, id_and_epoch, route.partition);
+            let rpc = Rpc::before_write(id, id_and_epoch, route.partition, is_v2, &view.image);
             Ok((coordinator.ok_or(ErrorCode::CoordinatorNotAvailable)?, rpc))
         });
         let commit = move |call: &mut Call, mut serials: Vec<Result<u64, ErrorCode>>| {
@@ -76,16 +82,24 @@ impl Handler for TxnOffsetCommitRequest {
                 serial,
             });
             let request = request.map_err(|code| {
-                unverified(code).because("its transaction is not known to be open")
+                unverified(code, version).because("its transaction is not known to be open")
             });
             ask_group(&group, request, call, |call, reply| respond(response, reply, call))
         };
-        let check = call.ctx.node.config.transactions.verifies.then_some(check);
+        let check = (is_v2 || call.ctx.node.config.transactions.verifies).then_some(check);
         ask_leaders(Vec::from_iter(check), commit)
     }
 }
 
-fn respond(mut response: TxnOffsetCommitResponse, reply: Reply, call: &Call) -> Step {
+fn respond(mut response: TxnOffsetCommitResponse, mut reply: Reply, call: &Call) -> Step {
+    if let Err(ApiError {
+        code: code @ (ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch),
+        ..
+    }) = &mut reply
+        && call.header.version < 6
+    {
+        *code = ErrorCode::IllegalGeneration;
+    }
     let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
     fill_in(results.map(|result| &mut result.error_code), reply);
     call.reply(&response)
@@ -93,10 +107,12 @@ fn respond(mut response: TxnOffsetCommitResponse, reply: Reply, call: &Call) -> 
 
 /// Any error but the transaction coordinator's own rejection has the client find the group's
 /// coordinator and try again.
-fn unverified(code: ErrorCode) -> ErrorCode {
+fn unverified(code: ErrorCode, version: i16) -> ErrorCode {
     match code {
         ErrorCode::ProducerFenced => ErrorCode::InvalidProducerEpoch,
+        ErrorCode::InvalidTxnState if version >= 4 => ErrorCode::TransactionAbortable,
         ErrorCode::InvalidTxnState
+        | ErrorCode::PolicyViolation
         | ErrorCode::InvalidProducerIdMapping
         | ErrorCode::NotCoordinator => code,
         _ => ErrorCode::CoordinatorNotAvailable,

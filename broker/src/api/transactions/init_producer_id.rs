@@ -1,18 +1,13 @@
-//! InitProducerId. A node's shards hand out ids from one block, so that a producer needs the
-//! controller only when that is used up. The coordinator of a transactional id is offered an id, and
-//! takes it if the transactional id is new.
+//! InitProducerId. The coordinator of a transactional id is offered an unused producer id, and takes
+//! it if the transactional id is new.
 
-use penstock_controller::{Request, Response};
 use penstock_coordinator::transactions::{self, ProducerIdAndEpoch};
 use penstock_core::ProducerId;
 
-use super::{ask, code, permit};
-use crate::api::ask_controller;
+use super::producer_ids::with_fresh_id;
+use super::{ask, code, granted, permit};
 use crate::api::coordinated::id_and_epoch;
 use crate::api::prelude::*;
-
-/// The client is told to retry if the controller takes longer than this to allocate ids.
-const ALLOCATION_TIMEOUT_MS: i32 = 2000;
 
 struct InitRequest {
     id: Option<String>,
@@ -39,34 +34,20 @@ impl Handler for InitProducerIdRequest {
         }
         let id_and_epoch = (!is_new).then(|| id_and_epoch(self.producer_id, self.producer_epoch));
         let asked = InitRequest { id, timeout_ms: self.transaction_timeout_ms, id_and_epoch };
-        let fresh = call.ctx.node.producer_ids().next();
-        if fresh.is_some() {
-            return hand_out(asked, fresh, call);
-        }
-        ask_controller(Request::AllocateProducerIds, ALLOCATION_TIMEOUT_MS, |call, reply| {
-            let mut ids = call.ctx.node.producer_ids();
-            if let Ok(Response::ProducerIds { first, count }) = reply {
-                *ids = first.0..first.0 + i64::from(count);
-            }
-            let fresh = ids.next();
-            drop(ids);
-            hand_out(asked, fresh, call)
+        with_fresh_id(call, |call, fresh| match fresh {
+            Ok(fresh) => hand_out(asked, fresh, call),
+            Err(code) => refuse(call, code.into()),
         })
     }
 }
 
-fn hand_out(asked: InitRequest, fresh: Option<i64>, call: &mut Call) -> Step {
+fn hand_out(asked: InitRequest, fresh: ProducerId, call: &mut Call) -> Step {
     let InitRequest { id, timeout_ms, id_and_epoch } = asked;
-    let Some(fresh) = fresh.map(ProducerId) else {
-        return refuse(call, ErrorCode::CoordinatorLoadInProgress.into());
-    };
     let Some(id) = id else { return grant(call, ProducerIdAndEpoch { producer: fresh, epoch: 0 }) };
     let request = transactions::Request::Init { timeout_ms, id_and_epoch, fresh };
-    ask(&id, request, call, |call, reply| match reply {
-        Ok(penstock_coordinator::Response::Transaction(transactions::Response::Initialized(
-            id_and_epoch,
-        ))) => grant(call, id_and_epoch),
-        refusal => refuse(call, code(&refusal, 4, call)),
+    ask(&id, request, call, |call, reply| match granted(&reply) {
+        Some(id_and_epoch) => grant(call, id_and_epoch),
+        None => refuse(call, code(&reply, 4, call)),
     })
 }
 

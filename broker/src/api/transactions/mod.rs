@@ -1,4 +1,4 @@
-//! The APIs of transactions, up to the versions from before Kafka's second transaction protocol.
+//! The APIs of transactions.
 
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
@@ -7,10 +7,11 @@ mod describe_transactions;
 mod end_txn;
 mod init_producer_id;
 mod list_transactions;
+mod producer_ids;
 mod write_txn_markers;
 
-use penstock_coordinator::Reply;
-use penstock_coordinator::transactions::Request;
+use penstock_coordinator::transactions::{self, ProducerIdAndEpoch, Request};
+use penstock_coordinator::{Reply, Response};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode};
 
@@ -42,6 +43,14 @@ fn ask(
     then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
 ) -> Step {
     ask_coordinator(addressed(id, request, call), then)
+}
+
+/// The id and epoch that a reply gives the producer, if it gives any.
+fn granted(reply: &Reply) -> Option<ProducerIdAndEpoch> {
+    match reply {
+        Ok(Response::Transaction(transactions::Response::Initialized(next))) => Some(*next),
+        _ => None,
+    }
 }
 
 /// Before version `knows_fencing`, a fenced producer is told that its epoch is invalid.

@@ -6,15 +6,21 @@ use kafka_protocol::messages::write_txn_markers_response::{
 };
 use penstock_core::ProducerId;
 use penstock_core::batch::Marker;
+use penstock_core::protocol::TRANSACTION_V2;
 
 use crate::api::gather::ask_leaders;
 use crate::api::prelude::*;
 use crate::message::Rpc;
 
 impl Handler for WriteTxnMarkersRequest {
-    const NEWEST: i16 = 1;
-    const SHAPE: &'static [Field] =
-        &[Each(&Struct(&[INT64, INT16, INT8, Each(&Struct(&[TEXT, Each(&INT32)])), INT32]))];
+    const SHAPE: &'static [Field] = &[Each(&Struct(&[
+        INT64,
+        INT16,
+        INT8,
+        Each(&Struct(&[TEXT, Each(&INT32)])),
+        INT32,
+        since(2, &INT8),
+    ]))];
 
     fn handle(self, call: &mut Call) -> Step {
         let (mut rpcs, mut response) = (Vec::new(), WriteTxnMarkersResponse::default());
@@ -29,15 +35,20 @@ impl Handler for WriteTxnMarkersRequest {
                 coordinator_epoch: asked.coordinator_epoch,
                 serial: None,
             };
+            let rpc = match asked.transaction_version >= TRANSACTION_V2 as i8 {
+                _ if !is_permitted => Err(ErrorCode::ClusterAuthorizationFailed),
+                _ if marker.commits => Err(ErrorCode::InvalidRequest),
+                false => Ok(Rpc::WriteMarker(marker)),
+                true if call.ctx.view.image.serves_transactions_v2() => {
+                    Ok(Rpc::WriteBumpingMarker(marker))
+                }
+                true => Err(ErrorCode::UnsupportedVersion),
+            };
             let mut result = WritableTxnMarkerResult::default().with_producer_id(asked.producer_id);
             for topic in &asked.topics {
-                rpcs.extend(topic.partition_indexes.iter().map(|index| match marker.commits {
-                    _ if !is_permitted => Err(ErrorCode::ClusterAuthorizationFailed),
-                    true => Err(ErrorCode::InvalidRequest),
-                    false => Ok((
-                        call.ctx.view.route(&topic.name, *index)?.partition,
-                        Rpc::WriteMarker(marker),
-                    )),
+                rpcs.extend(topic.partition_indexes.iter().map(|index| {
+                    let rpc = rpc.clone()?;
+                    Ok((call.ctx.view.route(&topic.name, *index)?.partition, rpc))
                 }));
                 let each = topic.partition_indexes.iter().map(|index| {
                     WritableTxnMarkerPartitionResult::default().with_partition_index(*index)

@@ -27,6 +27,7 @@ mod tag {
     pub const IMAGE_RECOVERIES: u32 = 4;
     pub const IMAGE_GROUP_OVERRIDES: u32 = 5;
     pub const IMAGE_CLIENT_METRICS: u32 = 6;
+    pub const IMAGE_TRANSACTION_VERSION: u32 = 7;
     pub const BROKER_FILE_SETTINGS: u32 = 0;
     pub const PARTITION_ASSIGNMENTS: u32 = 0;
     pub const PARTITION_ADOPTS: u32 = 1;
@@ -86,6 +87,7 @@ impl Format for Image {
             access: nested(&self.access),
             tags: T::default()
                 .with(tag::IMAGE_LEVEL, &self.level)
+                .with(tag::IMAGE_TRANSACTION_VERSION, &self.chosen_transaction_version)
                 .with(tag::IMAGE_SHOULD_VOTE, &self.should_vote)
                 .with(tag::IMAGE_RECOVERIES, &self.recoveries)
                 .with(tag::IMAGE_FILE_SETTINGS, &self.file_settings)
@@ -102,6 +104,7 @@ impl Format for Image {
             index: stored.index,
             metadata_log_id: stored.metadata_log_id,
             level: readable(stored.tags.get(tag::IMAGE_LEVEL)?)?,
+            chosen_transaction_version: stored.tags.get(tag::IMAGE_TRANSACTION_VERSION)?,
             quorum: loaded_members(stored.quorum),
             should_vote: stored.tags.get(tag::IMAGE_SHOULD_VOTE)?,
             recoveries: stored.tags.get(tag::IMAGE_RECOVERIES)?,
@@ -324,6 +327,7 @@ pub enum StoredRecord<T> {
     ShouldVote(NodeId, bool),
     GroupOverrides(Arc<str>, Arc<Overrides>),
     ClientMetrics(Arc<str>, Arc<Overrides>),
+    TransactionVersion(u8),
 }
 
 impl Format for Record {
@@ -351,6 +355,7 @@ impl Format for Record {
             Self::Level(level) => Stored::Level(*level),
             Self::FileSettings(values) => Stored::FileSettings(values.clone()),
             Self::ShouldVote(node, votes) => Stored::ShouldVote(*node, *votes),
+            Self::TransactionVersion(version) => Stored::TransactionVersion(*version),
             Self::GroupOverrides(id, values) => Stored::GroupOverrides(id.clone(), values.clone()),
             Self::ClientMetrics(name, it) => Stored::ClientMetrics(name.clone(), it.clone()),
         };
@@ -379,6 +384,7 @@ impl Format for Record {
             Stored::Level(level) => Self::Level(readable(level)?),
             Stored::FileSettings(values) => Self::FileSettings(values),
             Stored::ShouldVote(node, votes) => Self::ShouldVote(node, votes),
+            Stored::TransactionVersion(version) => Self::TransactionVersion(version),
             Stored::GroupOverrides(id, values) => Self::GroupOverrides(id, values),
             Stored::ClientMetrics(name, values) => Self::ClientMetrics(name, values),
         })

@@ -158,6 +158,15 @@ fn the_settings_of_groups_and_subscriptions_keep_their_bytes() {
 }
 
 #[test]
+fn a_transaction_version_of_zero_keeps_its_bytes_and_outlives_a_snapshot() {
+    check(FeatureLevel::V2, Record::TransactionVersion(0), "02 12 00 00");
+    let mut image = Image { level: FeatureLevel::V2, ..Image::default() };
+    assert_eq!((Image::default().transaction_version(), image.transaction_version()), (0, 2));
+    image.replay(&Record::TransactionVersion(0));
+    assert_eq!(decode::<Image>(&encode(image.level, &image)).unwrap().transaction_version(), 0);
+}
+
+#[test]
 fn a_tagged_field_of_a_later_release_is_skipped() {
     let mut bytes = encode(FeatureLevel::V2, &partition());
     assert_eq!(bytes.pop(), Some(0));
