@@ -1,11 +1,13 @@
-//! A Penstock cluster's feature level, and raising it.
+//! A cluster's features: its transaction protocol, and Penstock's feature level.
 
 use bytes::Bytes;
 use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
-use kafka_protocol::messages::{DescribeClusterRequest, UpdateFeaturesRequest};
+use kafka_protocol::messages::{ApiVersionsRequest, DescribeClusterRequest, UpdateFeaturesRequest};
 use penstock_core::NodeId;
 use penstock_core::metadata::FeatureLevel;
-use penstock_core::protocol::{FEATURE_LEVELS_TAG, LEVEL_FEATURE, node_flags};
+use penstock_core::protocol::{
+    FEATURE_LEVELS_TAG, LEVEL_FEATURE, TRANSACTION_FEATURE, TRANSACTION_V2, node_flags,
+};
 
 use crate::{Client, Error, Result, check, text};
 
@@ -62,6 +64,18 @@ impl Client {
                          is 1, or are not Penstock";
             Err(failure.unwrap_or_else(|| Error::Invalid(cause.into())))
         })
+    }
+
+    /// Whether a broker tells its clients to use transactions v2 (KIP-890).
+    pub fn uses_transactions_v2(&mut self, broker: NodeId) -> Result<bool> {
+        let request = ApiVersionsRequest::default()
+            .with_client_software_name(text("penstock"))
+            .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
+        let response = self.call(broker, &request)?;
+        check(response.error_code, None, "cannot describe the features")?;
+        let mut features = response.finalized_features.iter();
+        let feature = features.find(|it| *it.name == *TRANSACTION_FEATURE);
+        Ok(feature.is_some_and(|it| it.max_version_level >= TRANSACTION_V2.into()))
     }
 
     fn features_at(&mut self, broker: NodeId) -> Result<Option<Features>> {

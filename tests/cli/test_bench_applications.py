@@ -7,6 +7,8 @@ from confluent_kafka import Consumer, TopicPartition
 
 from benchmark import BRIEF, damage, errors, notes
 from cluster import eventually
+from raw_client import RawClient
+from txn_producer import update_features
 
 PROTOCOLS = ["classic", "consumer"]
 LONG = "--rate 500 --warmup 0 --duration 1h --json"
@@ -56,6 +58,19 @@ def test_consumers_see_a_record_only_once_its_transaction_commits(bench, single)
     assert result["acknowledged"] == result["end_to_end_latency_ms"]["samples"] == 1000
     assert result["transactions"] >= 2 and damage(result) == [0, 0, 0]
     assert result["end_to_end_latency_ms"]["max"] >= 390
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_transactions_use_the_protocol_that_the_cluster_names(bench, start_cluster, level):
+    cluster = start_cluster(1)
+    client = RawClient(cluster.brokers[1])
+    assert not update_features(client, {"transaction.version": level}, upgrade_type=2)
+    flags = "--rate 1000 --warmup 0 --duration 0.3 --producers 1 --transaction-interval 50ms"
+    result = bench.json(f"-b {cluster.bootstrap} {flags}")
+    ids = [it.transactional_id for it in client.request("ListTransactions").transaction_states]
+    [state] = client.request("DescribeTransactions", transactional_ids=ids).transaction_states
+    assert result["transactions"] > 0 and damage(result) == [0, 0, 0]
+    assert state.producer_epoch == (result["transactions"] if level == 2 else 0)
 
 
 @pytest.mark.parametrize("kind", PROTOCOLS)

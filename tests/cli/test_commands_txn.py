@@ -8,13 +8,14 @@ import time
 import pytest
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
+import wire
 from clients import numbered, values, write
 from cluster import Cluster, eventually
 from commands import Commands
 from open_transactions import UNVERIFIED, begin, finish, hang, transactional
 from proxy import Proxy
 from raw_client import fresh_name
-from txn_producer import TxnProducer
+from txn_producer import TxnProducer, TxnProducerV2
 
 HOUR = 3600
 INIT_PRODUCER_ID = (22).to_bytes(2)
@@ -136,20 +137,34 @@ def test_abort_spares_a_transaction_that_began_while_it_asked(cluster, cli):
     assert committed(cli, topic) == [b"shown", b"next"]
 
 
-def test_abort_does_not_claim_a_transaction_that_committed_just_before_the_fence(start_cluster):
+@pytest.mark.parametrize("kind", [TxnProducer, TxnProducerV2])
+def test_abort_does_not_claim_a_transaction_that_committed_just_before_the_fence(
+    start_cluster, kind
+):
     class Overtaking(Proxy):
         def _request(self, frame, awaited):
-            if frame.startswith(INIT_PRODUCER_ID):
+            if (
+                frame.startswith(INIT_PRODUCER_ID)
+                and txn.described().transaction_state == "Ongoing"
+            ):
                 txn.finish(True)
             return super()._request(frame, awaited)
 
     with contextlib.closing(Overtaking()) as proxy:
         cluster = start_cluster(1, prepare=lambda cluster: proxy.put_before(cluster.brokers[1]))
-        cli, txn = Commands(cluster), TxnProducer(cluster.brokers[1])
+        cli, txn = Commands(cluster), kind(cluster.brokers[1])
         topic = txn.create()
         txn.write(topic, b"committed")
-        assert "nothing was aborted" in cli.refusal("txn", "abort", txn.name, "--yes")
+        assert "may have committed" in cli.refusal("txn", "abort", txn.name, "--yes")
         assert committed(cli, topic.name) == [b"committed"]
+
+
+def test_abort_fences_a_producer_of_transactions_v2_for_good(single, node):
+    cli, txn = Commands(single), TxnProducerV2(node)
+    topic = txn.create()
+    txn.write(topic, b"aborted")
+    cli.json("txn", "abort", txn.name, "--yes")
+    assert (txn.end(False), committed(cli, topic.name)) == (wire.PRODUCER_FENCED, [])
 
 
 def test_hanging_transactions_are_marked_and_aborted_one_by_one(cluster, cli):

@@ -59,10 +59,20 @@ impl Coordinator {
         context: &mut StepContext,
         request: impl FnOnce() -> R,
     ) -> Result<Option<R::Response>> {
+        self.call_in(None, context, request)
+    }
+
+    /// As [`call`](Self::call), in the given version of the request if there is one.
+    pub fn call_in<R: Request>(
+        &mut self,
+        version: Option<i16>,
+        context: &mut StepContext,
+        request: impl FnOnce() -> R,
+    ) -> Result<Option<R::Response>> {
         if !self.is_found {
             self.find(context)?;
         }
-        if self.is_found { self.exchange(context, request) } else { Ok(None) }
+        if self.is_found { self.exchange(version, context, request) } else { Ok(None) }
     }
 
     /// Notices a connection that the broker has closed while no request was in flight.
@@ -75,7 +85,7 @@ impl Coordinator {
     fn find(&mut self, context: &mut StepContext) -> Result<()> {
         let (key, key_type) = (self.key.clone(), self.key_type as i8);
         let request = || FindCoordinatorRequest::default().with_key(key).with_key_type(key_type);
-        let Some(response) = self.exchange(context, request)? else { return Ok(()) };
+        let Some(response) = self.exchange(None, context, request)? else { return Ok(()) };
         let node = response.node_id.0;
         if !self.accepts(response.error_code, context)? {
             return Ok(());
@@ -93,6 +103,7 @@ impl Coordinator {
 
     fn exchange<R: Request>(
         &mut self,
+        version: Option<i16>,
         context: &mut StepContext,
         request: impl FnOnce() -> R,
     ) -> Result<Option<R::Response>> {
@@ -110,7 +121,7 @@ impl Coordinator {
             }
             let socket = self.connection.socket().filter(|_| self.connection.is_ready(context.now));
             let Some(socket) = socket else { return Ok(None) };
-            let version = (socket.versions.newest::<R>())
+            let version = (version.or(socket.versions.newest::<R>()))
                 .with_context(|| format!("the broker does not support {}", api_name::<R>()))?;
             let mut body = Vec::new();
             request().encode(&mut body, version)?;

@@ -56,6 +56,11 @@ impl PartitionQueue {
         self.sealed.pop_front()
     }
 
+    /// Has the next record start a new epoch at sequence 0. Every earlier record must have completed.
+    pub fn begin_epoch(&mut self, identity: ProducerIdentity) {
+        self.identity = Some(ProducerIdentity { first_number: self.written.count, ..identity });
+    }
+
     /// Whether the broker has lost records of this producer, so that its epoch must be bumped.
     pub fn needs_new_epoch(&self) -> bool {
         self.needs_new_epoch

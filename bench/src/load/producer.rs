@@ -16,9 +16,6 @@ use super::worker::StepContext;
 use super::{BACKOFF, MS, Shared};
 use crate::Acks;
 
-/// The last version of Produce before the second transaction protocol.
-const NEWEST_TRANSACTIONAL_VERSION: i16 = 11;
-
 /// A request's batches, with their partitions.
 type RequestBatches = Vec<(usize, SealedBatch)>;
 
@@ -127,7 +124,8 @@ impl Producer {
             acks => acks,
         };
         let transactional_id = self.transactions.as_ref().map(|it| it.coordinator.key.as_str());
-        let newest = transactional_id.map_or(i16::MAX, |_| NEWEST_TRANSACTIONAL_VERSION);
+        let newest =
+            self.transactions.as_ref().map_or(i16::MAX, Transactions::newest_produce_version);
         let request = Produce {
             version: socket.produce_version.min(newest),
             transactional_id,
@@ -212,7 +210,10 @@ impl Producer {
                 error,
                 ResponseError::OutOfOrderSequenceNumber | ResponseError::UnknownProducerId
             );
-            if !error.is_retriable() && !is_out_of_sequence {
+            // In transactions v2, Kafka says so while it writes the last transaction's markers.
+            let is_retriable =
+                error.is_retriable() || error == ResponseError::ConcurrentTransactions;
+            if !is_retriable && !is_out_of_sequence {
                 let message = result.and_then(|result| result.error_message.as_deref());
                 let message = message.map(|message| format!(": {message}")).unwrap_or_default();
                 bail!("a broker refused a batch with {error}{message}{}", advice(error));

@@ -52,13 +52,15 @@ fn producer(topic: usize, id: u16, client: &mut Client, shared: &Shared) -> Resu
         .with_transaction_timeout_ms((interval_ms + TRANSACTION_TIMEOUT_MS) as i32);
     let found = client.retry(|client| {
         let node = client.transaction_coordinator(&key)?;
-        Ok((node, init_producer_id(client, node, &request)?))
+        Ok((node, client.uses_transactions_v2(node)?, init_producer_id(client, node, &request)?))
     });
-    let (node, identity) = found.with_context(|| format!("cannot begin transactions as {key}"))?;
+    let (node, is_v2, identity) =
+        found.with_context(|| format!("cannot begin transactions as {key}"))?;
     let coordinator = Coordinator::new(key, KeyType::Transaction, node.0);
     let (interval, partitions) = (nanos(interval_ms / 1e3), settings.partitions as usize);
     let mut producer = Producer::new(topic, id, Some(identity), shared);
-    producer.transactions = Some(Transactions::new(coordinator, identity, interval, partitions));
+    producer.transactions =
+        Some(Transactions::new(coordinator, identity, is_v2, interval, partitions));
     Ok(producer)
 }
 

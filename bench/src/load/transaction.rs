@@ -1,11 +1,12 @@
-//! A producer's transactions, by Kafka's first transaction protocol. As in the Java producer, a
-//! partition is added before its first batch is sent, and no record is written from the flush
-//! before a commit until that commit is acknowledged.
+//! A producer's transactions. As in the Java producer, no record is written from the flush before a
+//! commit until that commit is acknowledged. In Kafka's first protocol a partition is added before
+//! its first batch is sent. In transactions v2 that batch adds it, and each commit bumps the epoch.
 
 use anyhow::Result;
 use kafka_protocol::ResponseError::OperationNotAttempted;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, EndTxnRequest};
+use penstock_core::ProducerId;
 
 use super::Nanos;
 use super::accumulator::Accumulator;
@@ -13,9 +14,15 @@ use super::batch::ProducerIdentity;
 use super::coordinator::Coordinator;
 use super::worker::StepContext;
 
+/// The last version of Produce before transactions v2.
+const LAST_PRODUCE_BEFORE_V2: i16 = 11;
+/// The version of EndTxn that belongs to transactions v2.
+const END_TXN_OF_V2: i16 = 5;
+
 pub(super) struct Transactions {
     pub coordinator: Coordinator,
     identity: ProducerIdentity,
+    is_v2: bool,
     interval: Nanos,
     /// When the open transaction got its first record.
     began: Option<Nanos>,
@@ -31,11 +38,21 @@ impl Transactions {
     pub fn new(
         coordinator: Coordinator,
         identity: ProducerIdentity,
+        is_v2: bool,
         interval: Nanos,
         partitions: usize,
     ) -> Self {
         let (is_added, adding) = (vec![false; partitions], Vec::new());
-        Self { coordinator, identity, interval, began: None, is_ending: false, is_added, adding }
+        Self {
+            coordinator,
+            identity,
+            is_v2,
+            interval,
+            began: None,
+            is_ending: false,
+            is_added,
+            adding,
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -47,7 +64,11 @@ impl Transactions {
     }
 
     pub fn includes(&self, partition: usize) -> bool {
-        self.is_added[partition]
+        self.is_v2 || self.is_added[partition]
+    }
+
+    pub fn newest_produce_version(&self) -> i16 {
+        if self.is_v2 { i16::MAX } else { LAST_PRODUCE_BEFORE_V2 }
     }
 
     pub fn step(
@@ -66,13 +87,13 @@ impl Transactions {
         } else if !std::mem::replace(&mut self.is_ending, true) {
             accumulator.seal_all(context.compressor);
         }
-        if self.adding.is_empty() {
+        if self.adding.is_empty() && !self.is_v2 {
             self.adding.extend(accumulator.listed.iter().filter(|at| !self.is_added[**at]));
         }
         if !self.adding.is_empty() {
             self.add_partitions(topic, context)?;
         } else if self.is_ending && accumulator.buffered == 0 {
-            self.commit(context)?;
+            self.commit(accumulator, context)?;
         }
         Ok(())
     }
@@ -100,7 +121,7 @@ impl Transactions {
         Ok(())
     }
 
-    fn commit(&mut self, context: &mut StepContext) -> Result<()> {
+    fn commit(&mut self, accumulator: &mut Accumulator, context: &mut StepContext) -> Result<()> {
         let id = self.coordinator.key.clone();
         let request = || {
             EndTxnRequest::default()
@@ -109,11 +130,17 @@ impl Transactions {
                 .with_producer_epoch(self.identity.epoch)
                 .with_committed(true)
         };
-        if let Some(response) = self.coordinator.call(context, request)?
+        let version = self.is_v2.then_some(END_TXN_OF_V2);
+        if let Some(response) = self.coordinator.call_in(version, context, request)?
             && self.coordinator.accepts(response.error_code, context)?
         {
             (self.began, self.is_ending) = (None, false);
             self.is_added.fill(false);
+            if response.producer_id.0 >= 0 {
+                self.identity.id = ProducerId(response.producer_id.0);
+                self.identity.epoch = response.producer_epoch;
+                accumulator.queues.iter_mut().for_each(|queue| queue.begin_epoch(self.identity));
+            }
             context.meter.transactions += 1;
         }
         Ok(())

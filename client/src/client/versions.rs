@@ -11,7 +11,7 @@ use kafka_protocol::protocol::Request;
 pub struct Versions(HashMap<i16, RangeInclusive<i16>>);
 
 /// The versions of a request that this crate supports. Later versions name topics by id, batch
-/// their keys, or belong to the second transaction protocol.
+/// their keys, or belong to transactions v2, which a caller asks for by version.
 fn supported<R: Request>() -> RangeInclusive<i16> {
     match ApiKey::try_from(R::KEY) {
         Ok(ApiKey::Produce | ApiKey::Fetch) => R::VERSIONS.min..=12,

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::slice;
 
-use kafka_protocol::ResponseError::{ConcurrentTransactions, InvalidTransactionTimeout};
+use kafka_protocol::ResponseError::{
+    ConcurrentTransactions, InvalidTransactionTimeout, ProducerFenced,
+};
 use kafka_protocol::messages::write_txn_markers_request::{
     WritableTxnMarker, WritableTxnMarkerTopic,
 };
@@ -37,38 +39,53 @@ impl Client {
             let cause = format!("nothing changed, as {shown} has begun another transaction");
             return Err(Error::Invalid(cause));
         }
-        let id_and_epoch = match self.fence(id, seen.timeout.as_millis() as i32) {
-            // `transaction.max.timeout.ms` has been lowered since. Any timeout will do, as no
-            // producer uses it.
-            Err(error) if error.code() == Some(InvalidTransactionTimeout) => self.fence(id, 1),
-            outcome => outcome,
-        }?;
-        // An abort bumps the epoch once more than fencing alone does.
-        if id_and_epoch == (seen.producer, seen.epoch.wrapping_add(1)) {
+        // A bump on the producer's behalf aborts its open transaction, and leaves the outcome to be
+        // described. The producer could take that epoch over, so a fence follows.
+        match self.init_producer_id(seen, Some((seen.producer, seen.epoch))) {
+            Err(error) if error.code() == Some(ProducerFenced) => {}
+            outcome => outcome?,
+        }
+        let after = self.describe_transaction(id)?;
+        self.init_producer_id(seen, None)?;
+        let is_next = (after.producer, after.epoch) == (seen.producer, seen.epoch.wrapping_add(1));
+        if !(is_next && after.state.ends_with("Abort")) {
             return Err(Error::Invalid(format!(
-                "the producer of {shown} is fenced, but nothing was aborted: it had just ended the \
-                 transaction itself, and may have committed it"
+                "the producer of {shown} is fenced, but it had just ended the transaction itself, \
+                 and may have committed it"
             )));
         }
         Ok(())
     }
 
-    /// Fences a transactional id with InitProducerId, and returns its new producer id and epoch.
-    fn fence(&mut self, id: &str, timeout_ms: i32) -> Result<(ProducerId, i16)> {
-        let request = InitProducerIdRequest::default()
+    /// Bumps a transactional id's epoch, as the `producer` or else as a new one that fences it.
+    fn init_producer_id(
+        &mut self,
+        seen: &Transaction,
+        producer: Option<(ProducerId, i16)>,
+    ) -> Result<()> {
+        let (id, shown) = (&seen.id, seen.id.escape_debug());
+        let (producer_id, epoch) = producer.unwrap_or((ProducerId(-1), -1));
+        let mut request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(id)))
-            .with_transaction_timeout_ms(timeout_ms);
-        let shown = id.escape_debug();
+            .with_transaction_timeout_ms(seen.timeout.as_millis() as i32)
+            .with_producer_id(producer_id.0.into())
+            .with_producer_epoch(epoch);
         self.retry(|client| {
             let coordinator = client.transaction_coordinator(id)?;
-            let response = client.call(coordinator, &request)?;
-            match response.error_code {
-                code if code == ConcurrentTransactions.code() => Err(Error::Unavailable(format!(
+            let mut code = client.call(coordinator, &request)?.error_code;
+            // `transaction.max.timeout.ms` has been lowered since. Any timeout will do, as no
+            // producer uses it.
+            if code == InvalidTransactionTimeout.code() {
+                request.transaction_timeout_ms = 1;
+                code = client.call(coordinator, &request)?.error_code;
+            }
+            match code == ConcurrentTransactions.code() {
+                true if producer.is_some() => Ok(()),
+                true => Err(Error::Unavailable(format!(
                     "the transaction of {shown} is decided, and some partition still lacks its marker"
                 ))),
-                code => check(code, None, format_args!("cannot abort the transaction of {shown}")),
-            }?;
-            Ok((ProducerId(response.producer_id.0), response.producer_epoch))
+                false => check(code, None, format_args!("cannot abort the transaction of {shown}")),
+            }
         })
     }
 
