@@ -35,7 +35,7 @@ struct Arguments {
     trace: bool,
 }
 
-const RULES: [(&str, Rule); 22] = [
+const RULES: [(&str, Rule); 24] = [
     ("epoch-truncation", Rule::EpochTruncation),
     ("isr-union", Rule::IsrUnion),
     ("unclean-restart", Rule::UncleanRestart),
@@ -52,6 +52,8 @@ const RULES: [(&str, Rule); 22] = [
     ("verified-reads", Rule::VerifiedReads),
     ("brokers-min-isr", Rule::BrokersMinIsr),
     ("late-requests", Rule::LateRequests),
+    ("epoch-bump", Rule::EpochBump),
+    ("implicit-add", Rule::ImplicitAdd),
     ("deferred-reads", Rule::DeferredReads),
     ("io-timeout", Rule::IoTimeout),
     ("kept-coordinator", Rule::KeptCoordinator),

@@ -54,6 +54,8 @@ caught! {
     without_verification_a_stray_write_commits: Verification, Transactions, 6, [Atomicity];
     without_serials_a_late_marker_ends_another_transaction: MarkerSerial, Transactions, 0, [Atomicity];
     without_the_late_request_rule_a_transaction_splits: LateRequests, Transactions, 17, [Atomicity];
+    without_the_epoch_bump_transactions_share_an_epoch: EpochBump, Transactions, 0, [Checker::EpochBump];
+    without_the_implicit_add_a_transaction_gets_no_marker: ImplicitAdd, Transactions, 0, [Completion, Atomicity, Convergence];
     without_deferred_reads_a_stuck_partition_stalls_others: DeferredReads, Liveness, 27, [Liveness];
     without_the_io_timeout_a_hung_disk_keeps_leading: IoTimeout, Liveness, 2, [Liveness];
     without_a_kept_coordinator_other_groups_wait: KeptCoordinator, Liveness, 5, [Liveness];

@@ -26,6 +26,8 @@ pub struct Transaction {
     pub may_commit: bool,
     /// The producer has begun another transaction in the same epoch.
     pub has_next_in_epoch: bool,
+    /// The producer has begun another transaction in the epoch that this one's EndTxn returned.
+    pub has_next_by_bump: bool,
     /// The EndTxn and TxnOffsetCommit requests whose responses the producer has not seen.
     pub unanswered_requests: u32,
     /// Whether the transaction committed, and the first evidence of that.
@@ -56,6 +58,7 @@ impl Transactions {
             has_offsets,
             may_commit,
             has_next_in_epoch,
+            has_next_by_bump: false,
             unanswered_requests,
             outcome,
             batches,

@@ -1,5 +1,6 @@
 //! Checks that a fenced producer writes nothing. No epoch is given out twice, no log goes back to
-//! an older epoch, and no log holds a batch that was built after a later epoch had been given out.
+//! an older epoch, and no log holds a batch that was built after InitProducerId gave out a later
+//! epoch.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,6 +14,8 @@ pub type ProducerIdAndEpoch = (ProducerId, i16);
 #[derive(Default)]
 pub struct Fences {
     granted: BTreeSet<ProducerIdAndEpoch>,
+    /// The epochs that EndTxn gave out. Their markers follow, so they fence no batch yet.
+    bumped: BTreeSet<ProducerIdAndEpoch>,
     /// The producer, partition and first sequence of each batch that was built by a fenced
     /// producer.
     zombie_batches: BTreeSet<(ProducerIdAndEpoch, usize, i32)>,
@@ -21,9 +24,18 @@ pub struct Fences {
 impl Fences {
     /// Records a successful InitProducerId.
     pub fn granted(&mut self, id_and_epoch: ProducerIdAndEpoch) -> CheckResult {
-        match self.granted.insert(id_and_epoch) {
-            true => Ok(()),
-            false => Checker::Fencing.fails(format!("{id_and_epoch:?} was given out twice")),
+        self.check_unused(id_and_epoch).map(|()| _ = self.granted.insert(id_and_epoch))
+    }
+
+    /// Records the epoch that an EndTxn of transactions v2 returned.
+    pub fn bumped(&mut self, id_and_epoch: ProducerIdAndEpoch) -> CheckResult {
+        self.check_unused(id_and_epoch).map(|()| _ = self.bumped.insert(id_and_epoch))
+    }
+
+    fn check_unused(&self, id_and_epoch: ProducerIdAndEpoch) -> CheckResult {
+        match self.granted.contains(&id_and_epoch) || self.bumped.contains(&id_and_epoch) {
+            true => Checker::Fencing.fails(format!("{id_and_epoch:?} was given out twice")),
+            false => Ok(()),
         }
     }
 

@@ -5,6 +5,7 @@ pub mod atomicity;
 pub mod completion;
 mod deletions;
 mod durability;
+mod epoch_bumps;
 pub mod fencing;
 pub mod files;
 mod flip;
@@ -38,6 +39,7 @@ pub enum Checker {
     HighWatermark,
     Atomicity,
     Fencing,
+    EpochBump,
     Completion,
     Convergence,
     Liveness,
@@ -67,6 +69,7 @@ impl Checker {
             Self::HighWatermark => "high watermark",
             Self::Atomicity => "atomicity",
             Self::Fencing => "fencing",
+            Self::EpochBump => "epoch bump",
             Self::Completion => "completion",
             Self::Convergence => "convergence",
             Self::Liveness => "liveness",
@@ -96,6 +99,7 @@ pub struct Checks {
     pub watermarks: watermark::Watermarks,
     pub transactions: atomicity::Transactions,
     pub fences: fencing::Fences,
+    pub epoch_bumps: epoch_bumps::EpochBumps,
     pub groups: groups::Groups,
     pub liveness: liveness::Liveness,
     pub deletions: deletions::Deletions,
@@ -121,6 +125,7 @@ impl Checks {
             watermarks: watermark::Watermarks::new(plan.allows_data_loss),
             transactions: Default::default(),
             fences: Default::default(),
+            epoch_bumps: Default::default(),
             groups: Default::default(),
             liveness: Default::default(),
             deletions: deletions::Deletions::new(plan),
@@ -230,6 +235,7 @@ impl Checks {
                 self.log_starts(index, start, wall_ms)?;
                 sequence::is_dense(index, log, start == Offset(0))?;
                 self.fences.check_log(index, log)?;
+                self.epoch_bumps.check_log(index, log)?;
             }
             for (index, offsets) in &self.skipped {
                 durability::was_gap(*index, offsets, &logs[*index])?;

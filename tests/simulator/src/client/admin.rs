@@ -19,7 +19,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::metadata::FeatureLevel;
-use penstock_core::protocol::LEVEL_FEATURE;
+use penstock_core::protocol::{LEVEL_FEATURE, TRANSACTION_FEATURE};
 use penstock_core::{Millis, Offset};
 
 use super::connection::Reply;
@@ -31,6 +31,7 @@ use crate::plan::{Deletion, TOPIC, Workload, pick};
 const TIMEOUT_MS: i32 = 300;
 const ERRAND_CHECK_MS: Millis = 50;
 const TOPIC_RESOURCE: i8 = 2;
+const SAFE_DOWNGRADE: i8 = 2;
 
 pub struct Admin {
     gap_ms: Millis,
@@ -82,6 +83,9 @@ impl Role for Admin {
                 connection.send(leader.unwrap_or(node), &request, 2, env)
             }
             0..4 => connection.send(node, &reassign(env), 0, env),
+            _ if env.plan.workload == Workload::Transactions && env.rng.u8(..4) == 0 => {
+                connection.send(node, &set_transaction_version(env), 2, env)
+            }
             4..6 => connection.send(node, &elect(env), 2, env),
             _ => connection.send(node, &change_setting(env), 1, env),
         }
@@ -180,6 +184,14 @@ fn raise_level() -> UpdateFeaturesRequest {
     let update = FeatureUpdateKey::default()
         .with_feature(LEVEL_FEATURE.into())
         .with_max_version_level(FeatureLevel::NEWEST.0.into());
+    UpdateFeaturesRequest::default().with_timeout_ms(TIMEOUT_MS).with_feature_updates(vec![update])
+}
+
+fn set_transaction_version(env: &mut Environment) -> UpdateFeaturesRequest {
+    let update = FeatureUpdateKey::default()
+        .with_feature(TRANSACTION_FEATURE.into())
+        .with_max_version_level(pick(&mut env.rng, &[0, 2, 2]))
+        .with_upgrade_type(SAFE_DOWNGRADE);
     UpdateFeaturesRequest::default().with_timeout_ms(TIMEOUT_MS).with_feature_updates(vec![update])
 }
 

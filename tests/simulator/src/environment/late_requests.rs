@@ -1,11 +1,13 @@
 //! Repeats or delays the requests of transactional producers, and the transaction RPCs between
 //! nodes. Nobody reads a late request's response.
 //!
-//! An EndTxn or a TxnOffsetCommit does not say which transaction of an epoch it is for. One that is
-//! delayed on its own connection may arrive at any time, and the broker must notice. One that comes
-//! on a new connection cannot be told from a current one, so it must not land in the next
-//! transaction: it waits until the epoch is over, and a producer with such a request still in
-//! transit bumps its epoch before it begins again.
+//! A request of transactions v2 may arrive at any time and on any connection.
+//!
+//! In the first protocol, an EndTxn or a TxnOffsetCommit does not say which transaction of an epoch
+//! it is for. One that is delayed on its own connection may arrive at any time, and the broker must
+//! notice. One that comes on a new connection cannot be told from a current one, so it must not land
+//! in the next transaction: it waits until the epoch is over, and a producer with such a request
+//! still in transit bumps its epoch before it begins again.
 
 use bytes::Bytes;
 use penstock_core::Millis;
@@ -75,6 +77,10 @@ impl Environment {
                 return self.clock.schedule(now + POSTPONEMENT_MS, Event::LateRequest(request));
             }
             transaction.unanswered_requests += 1;
+            self.totals.add(
+                "late requests in a later transaction of v2",
+                transaction.has_next_by_bump.into(),
+            );
         }
         let key = i16::from_be_bytes([request.frame[0], request.frame[1]]);
         tracing::info!("LATE request with key {key} to port {}, {:?}", request.port, request.txn);

@@ -1,14 +1,20 @@
 //! A transactional producer that behaves like Java's. It retries a request until it is answered,
 //! and retries batches with the same sequences. If it gives up on a write, it aborts and bumps its
 //! epoch. When fenced or killed in mid-transaction, it restarts after a while as a new instance.
+//!
+//! With each InitProducerId it chooses between the first protocol and transactions v2, if the
+//! cluster's `transaction.version` allows both.
 
 mod requests;
 mod script;
 
 use std::collections::VecDeque;
 
-use kafka_protocol::messages::{FindCoordinatorRequest, InitProducerIdRequest, ProduceRequest};
+use kafka_protocol::messages::{
+    EndTxnRequest, FindCoordinatorRequest, InitProducerIdRequest, ProduceRequest,
+};
 use penstock_core::batch::{Batch, BatchBuilder};
+use penstock_core::protocol::TRANSACTION_V2;
 use penstock_core::{Codec, ErrorCode, Millis, Offset, ProducerId};
 
 use super::connection::Reply;
@@ -42,6 +48,9 @@ pub struct TransactionalProducer {
     gap_ms: Millis,
     coordinators: Coordinators,
     id_and_epoch: Option<ProducerIdAndEpoch>,
+    is_v2: bool,
+    /// The epoch that the last EndTxn returned, which the next transaction begins in.
+    bumped: Option<ProducerIdAndEpoch>,
     /// The next sequence of each partition.
     sequences: Vec<i32>,
     /// The producer's latest transaction in this epoch.
@@ -65,6 +74,8 @@ impl TransactionalProducer {
             gap_ms: pick(&mut env.rng, &[2, 10, 60]),
             coordinators: Coordinators::default(),
             id_and_epoch: None,
+            is_v2: false,
+            bumped: None,
             sequences: Vec::new(),
             transaction: None,
             script: VecDeque::new(),
@@ -88,8 +99,12 @@ impl TransactionalProducer {
             return;
         }
         let transactions = &mut env.checks.transactions;
-        let is_clear =
-            self.transaction.is_none_or(|last| transactions[last].unanswered_requests == 0);
+        if let (Some(next), Some(last)) = (self.bumped, self.transaction) {
+            transactions[last].has_next_by_bump = true;
+            self.begin_epoch(next, env.plan.partitions);
+        }
+        let may_follow = |last| !self.is_v2 && transactions[last].unanswered_requests == 0;
+        let is_clear = self.transaction.is_none_or(may_follow);
         let Some(id_and_epoch) = self.id_and_epoch.filter(|_| is_clear) else {
             return self.script.push_back(Step::Init);
         };
@@ -97,13 +112,19 @@ impl TransactionalProducer {
             transactions[last].has_next_in_epoch = true;
             env.totals.add("transactions in the same epoch as the last", 1);
         }
-        self.script = script::draw(self.behavior == Behavior::Misbehaving, env);
+        self.script = script::draw(self.behavior == Behavior::Misbehaving, self.is_v2, env);
         if is_finished {
             *self.script.back_mut().expect("a script has an end") = Step::Die;
         }
     }
 
+    fn begin_epoch(&mut self, id_and_epoch: ProducerIdAndEpoch, partitions: usize) {
+        (self.id_and_epoch, self.transaction, self.bumped) = (Some(id_and_epoch), None, None);
+        self.sequences = vec![0; partitions];
+    }
+
     fn restart(&mut self, env: &mut Environment) {
+        self.bumped = None;
         (self.id_and_epoch, self.transaction, self.script, self.window) = Default::default();
         let longest_ms = match self.behavior {
             _ if env.faults_are_over() => 50,
@@ -122,7 +143,8 @@ impl TransactionalProducer {
 
     fn abort(&mut self, env: &mut Environment) {
         env.totals.add("transactions given up", 1);
-        self.script = [Step::End(false), Step::Init].into();
+        self.script = [Step::End(false)].into();
+        self.script.extend((!self.is_v2).then_some(Step::Init));
         self.window.clear();
     }
 
@@ -187,9 +209,10 @@ impl TransactionalProducer {
             Step::CommitOffsets => {
                 transaction.has_offsets = true;
                 transaction.unanswered_requests += 1;
-                let request =
-                    requests::commit_offsets(id, id_and_epoch, number, env.plan.partitions);
-                connection.send_unreliably(node, &request, 3, Some(number), env);
+                let (partitions, topic) = (env.plan.partitions, env.checks.partition_id(0).topic);
+                let request = requests::commit_offsets(id, id_and_epoch, number, partitions, topic);
+                let version = if self.is_v2 { pick(&mut env.rng, &[5, 6]) } else { 3 };
+                connection.send_unreliably(node, &request, version, Some(number), env);
             }
             Step::End(commits) => {
                 transaction.may_commit |= commits && !env.checks.fences.is_superseded(id_and_epoch);
@@ -197,7 +220,7 @@ impl TransactionalProducer {
                 connection.send_unreliably(
                     node,
                     &requests::end(id, id_and_epoch, commits),
-                    4,
+                    if self.is_v2 { 5 } else { 4 },
                     Some(number),
                     env,
                 );
@@ -219,7 +242,13 @@ impl TransactionalProducer {
             let timeout_ms = pick(&mut env.rng, &[100, 5000]);
             for batch in &self.window {
                 let request = requests::produce(id, partition, batch.to_vec().into(), timeout_ms);
-                connection.send_unreliably(node, &request, 9, None, env);
+                connection.send_unreliably(
+                    node,
+                    &request,
+                    if self.is_v2 { 12 } else { 9 },
+                    None,
+                    env,
+                );
             }
         }
         Some(())
@@ -244,8 +273,9 @@ impl TransactionalProducer {
                         "epochs bumped by their producers",
                         self.id_and_epoch.is_some().into(),
                     );
-                    (self.id_and_epoch, self.transaction) = (Some(id_and_epoch), None);
-                    self.sequences = vec![0; env.plan.partitions];
+                    self.begin_epoch(id_and_epoch, env.plan.partitions);
+                    self.is_v2 =
+                        env.checks.newest.transaction_version() == TRANSACTION_V2 && env.rng.bool();
                 }
                 Ok(response.error_code)
             }
@@ -260,8 +290,11 @@ impl TransactionalProducer {
                 Ok(answer.error_code)
             }
             _ => {
-                let (code, number) =
-                    (requests::code(reply), self.transaction.expect("a transaction is open"));
+                let number = self.transaction.expect("a transaction is open");
+                let code = match step {
+                    Step::End(_) => self.apply_bump(reply, env)?,
+                    _ => requests::code(reply),
+                };
                 if let Step::End(_) | Step::CommitOffsets = step {
                     env.checks.transactions[number].unanswered_requests -= 1;
                 }
@@ -280,6 +313,26 @@ impl TransactionalProducer {
         }
     }
 
+    /// Takes the next epoch from the response to an EndTxn, and returns the response's error code.
+    fn apply_bump(&mut self, reply: Reply, env: &mut Environment) -> CheckResult<i16> {
+        let response = reply.decode::<EndTxnRequest>();
+        let next = (ProducerId(response.producer_id.0), response.producer_epoch);
+        // A broker that has yet to learn of feature level 2 ends a transaction without a bump.
+        let is_excused = env.plan.has_old_nodes && next.1 < 0;
+        if self.is_v2 && response.error_code == 0 && !is_excused {
+            if !env.plan.has_old_nodes {
+                let by = self.id_and_epoch.expect("a transaction has a producer");
+                let result = env.checks.epoch_bumps.ended(by, next);
+                env.checks.if_durable(result)?;
+            }
+            let result = env.checks.fences.bumped(next);
+            env.checks.if_durable(result)?;
+            env.totals.add("epochs bumped by EndTxn", 1);
+            self.bumped = Some(next);
+        }
+        Ok(response.error_code)
+    }
+
     fn handle_error(&mut self, step: &Step, code: ErrorCode, env: &mut Environment) -> CheckResult {
         let is_zombie = self.id_and_epoch.is_some_and(|it| env.checks.fences.is_superseded(it));
         let is_write = matches!(step, Step::Write(_) | Step::CommitOffsets);
@@ -290,6 +343,7 @@ impl TransactionalProducer {
             | ErrorCode::ConcurrentTransactions
             | ErrorCode::NotLeaderOrFollower
             | ErrorCode::UnknownTopicOrPartition
+            | ErrorCode::UnknownTopicId
             | ErrorCode::NotEnoughReplicas
             | ErrorCode::NotEnoughReplicasAfterAppend
             | ErrorCode::RequestTimedOut
@@ -307,6 +361,13 @@ impl TransactionalProducer {
                     _ => self.restart(env),
                 }
             }
+            ErrorCode::InvalidTxnState if self.is_v2 && *step == Step::End(true) => {
+                env.totals.add("commits of v2 after their timeout", 1);
+                self.abort(env);
+            }
+            // A broker that has yet to learn of feature level 2 serves the first protocol.
+            ErrorCode::TransactionAbortable if env.plan.has_old_nodes => self.abort(env),
+            ErrorCode::InvalidTxnState if self.is_v2 && env.plan.has_old_nodes => self.restart(env),
             // A replaced coordinator may verify from stale state, and a log accepts an unknown
             // producer at any sequence. Either costs only an abort.
             ErrorCode::InvalidTxnState

@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
     AddOffsetsToTxnRequest, AddPartitionsToTxnRequest, EndTxnRequest, InitProducerIdRequest,
     ProduceRequest, TxnOffsetCommitRequest,
 };
+use penstock_core::TopicId;
 use penstock_core::batch::Records;
 
 use crate::check::atomicity::TxnNumber;
@@ -82,12 +83,15 @@ pub fn commit_offsets(
     (producer, epoch): ProducerIdAndEpoch,
     number: TxnNumber,
     partitions: usize,
+    topic: TopicId,
 ) -> TxnOffsetCommitRequest {
     let partitions = (0..partitions as i32).map(|index| {
         let partition = TxnOffsetCommitRequestPartition::default().with_partition_index(index);
         partition.with_committed_offset(number as i64)
     });
-    let topic = TxnOffsetCommitRequestTopic::default().with_name(topic_name());
+    let topic = TxnOffsetCommitRequestTopic::default()
+        .with_name(topic_name())
+        .with_topic_id(topic.0.into());
     TxnOffsetCommitRequest::default()
         .with_transactional_id(Key::Id(id).name())
         .with_group_id(Key::Group(id).name())
@@ -111,9 +115,7 @@ pub fn code(reply: Reply) -> i16 {
         topics[0].results_by_partition[0].partition_error_code
     } else if reply.is::<AddOffsetsToTxnRequest>() {
         reply.decode::<AddOffsetsToTxnRequest>().error_code
-    } else if reply.is::<TxnOffsetCommitRequest>() {
-        reply.decode::<TxnOffsetCommitRequest>().topics[0].partitions[0].error_code
     } else {
-        reply.decode::<EndTxnRequest>().error_code
+        reply.decode::<TxnOffsetCommitRequest>().topics[0].partitions[0].error_code
     }
 }

@@ -22,7 +22,7 @@ pub enum Step {
 }
 
 /// Draws the steps of one transaction. After the faults, every transaction is meant to commit.
-pub fn draw(misbehaves: bool, env: &mut Environment) -> VecDeque<Step> {
+pub fn draw(misbehaves: bool, is_v2: bool, env: &mut Environment) -> VecDeque<Step> {
     let (faults_are_over, rng) = (env.faults_are_over(), &mut env.rng);
     let mut added: Vec<_> = (0..env.plan.partitions).collect();
     rng.shuffle(&mut added);
@@ -41,14 +41,15 @@ pub fn draw(misbehaves: bool, env: &mut Environment) -> VecDeque<Step> {
     let commits = faults_are_over || rng.u8(..3) > 0;
     steps.push_back(Step::End(commits));
     if misbehaves {
-        match others.first().filter(|_| rng.bool()) {
+        match others.first().filter(|_| !is_v2 && rng.bool()) {
             Some(other) => steps.insert(rng.usize(..=steps.len()), Step::StrayWrite(*other, false)),
             None => steps.push_back(Step::StrayWrite(added[0], commits)),
         }
-        // A partition could not tell the stray batch from the first of the epoch's next
-        // transaction.
+        // In the first protocol, a partition could not tell the stray batch from the first of the
+        // epoch's next transaction.
         steps.push_back(Step::Init);
     }
+    steps.retain(|step| !(is_v2 && matches!(step, Step::Add(_) | Step::AddOffsets | Step::Init)));
     if !faults_are_over && rng.u8(..10) == 0 {
         steps.truncate(rng.usize(1..steps.len()));
         steps.push_back(Step::Die);
