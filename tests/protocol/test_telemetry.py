@@ -195,6 +195,15 @@ def test_a_bad_subscription_gets_kafkas_error(node, values, code):
     assert Admin(node).change("refused", values, CLIENT_METRICS_RESOURCE) == code
 
 
+def test_a_cluster_takes_100_subscriptions(start_node):
+    admin, configs = Admin(start_node()), [{"name": "metrics", "value": "*"}]
+    resource = {"resource_type": CLIENT_METRICS_RESOURCE, "configs": configs}
+    resources = [resource | {"resource_name": str(number)} for number in range(101)]
+    codes = [it.error_code for it in admin.request("AlterConfigs", resources=resources).responses]
+    assert codes == [wire.NONE] * 100 + [wire.POLICY_VIOLATION]
+    assert admin.change("0", {"metrics": "a."}, CLIENT_METRICS_RESOURCE) == wire.NONE
+
+
 def test_without_a_subscription_no_metrics_are_asked_for(sharded):
     client = asked(sharded, "app")
     assert client.ask().requested_metrics == []

@@ -40,7 +40,7 @@ caught! {
     without_the_unclean_restart_rule_records_are_lost: UncleanRestart, Plain, 61, SAFETY;
     without_recorded_gaps_recovery_drops_records: RecordedGaps, Plain, 2653, [Files, Durability];
     without_the_gap_check_records_are_skipped: GapCheck, Plain, 103, [Protocol, Convergence];
-    without_a_fresh_assignment_deleted_keys_return: FreshAssignment, Plain, 304, [Convergence];
+    without_a_fresh_assignment_deleted_keys_return: FreshAssignment, Plain, 1596, [Convergence];
     without_recorded_deletion_old_metadata_deletes: RecordedDeletion, Plain, 25, [Files];
     without_the_trash_rule_a_foreign_directory_goes: OwnTrashOnly, Plain, 0, [Files];
     without_a_raft_recovery_point_damage_passes: RaftRecoveryPoint, Plain, 0, [Files];
@@ -48,7 +48,7 @@ caught! {
     without_sync_exclusion_a_checkpoint_covers_lost_bytes: SyncExclusion, Plain, 196, [Durability];
     without_verified_reads_damage_is_served: VerifiedReads, Plain, 296, [Durability];
     without_the_brokers_min_isr_topics_are_weaker: BrokersMinIsr, Plain, 67, [Convergence];
-    without_ordered_moves_a_request_overtakes_another: OrderedMoves, Plain, 2852, [Sequence];
+    without_ordered_moves_a_request_overtakes_another: OrderedMoves, Plain, 3014, [Sequence];
     without_recopied_segments_a_moved_log_is_wrong: RecopiedSegments, Moves, 357, [Panic, Files, Durability, Convergence];
     without_verification_a_transaction_hangs: Verification, Transactions, 6, [Completion];
     without_verification_a_stray_write_commits: Verification, Transactions, 6, [Atomicity];
@@ -57,7 +57,7 @@ caught! {
     without_the_epoch_bump_transactions_share_an_epoch: EpochBump, Transactions, 0, [Checker::EpochBump];
     without_the_implicit_add_a_transaction_gets_no_marker: ImplicitAdd, Transactions, 0, [Completion, Atomicity, Convergence];
     without_deferred_reads_a_stuck_partition_stalls_others: DeferredReads, Liveness, 27, [Liveness];
-    without_the_io_timeout_a_hung_disk_keeps_leading: IoTimeout, Liveness, 2, [Liveness];
-    without_a_kept_coordinator_other_groups_wait: KeptCoordinator, Liveness, 5, [Liveness];
+    without_the_io_timeout_a_hung_disk_keeps_leading: IoTimeout, Liveness, 3, [Liveness];
+    without_a_kept_coordinator_other_groups_wait: KeptCoordinator, Liveness, 7, [Liveness];
     without_the_idle_producer_rule_a_move_refuses_it: IdleProducer, Liveness, 21, [Liveness];
 }

@@ -127,8 +127,10 @@ impl GroupMember {
             self.is_classic = env.rng.bool();
         }
         let is_classic = self.is_classic;
-        let leaves =
-            env.plan.workload == Workload::Plain && !env.faults_are_over() && env.rng.u8(..40) == 0;
+        let leave_odds = if self.switches { 6 } else { 40 };
+        let leaves = env.plan.workload == Workload::Plain
+            && !env.faults_are_over()
+            && env.rng.u8(..leave_odds) == 0;
         match &self.step {
             Step::Commit if self.owned.values().any(Option::is_none) => {
                 let indexes: Vec<_> = (0..env.plan.partitions as i32).collect();
