@@ -50,10 +50,10 @@ caught! {
     without_the_brokers_min_isr_topics_are_weaker: BrokersMinIsr, Plain, 67, [Convergence];
     without_ordered_moves_a_request_overtakes_another: OrderedMoves, Plain, 3014, [Sequence];
     without_recopied_segments_a_moved_log_is_wrong: RecopiedSegments, Moves, 357, [Panic, Files, Durability, Convergence];
-    without_verification_a_transaction_hangs: Verification, Transactions, 6, [Completion];
+    without_verification_a_transaction_hangs: Verification, Transactions, 9, [Completion];
     without_verification_a_stray_write_commits: Verification, Transactions, 6, [Atomicity];
-    without_serials_a_late_marker_ends_another_transaction: MarkerSerial, Transactions, 0, [Atomicity];
-    without_the_late_request_rule_a_transaction_splits: LateRequests, Transactions, 17, [Atomicity];
+    without_serials_a_late_marker_ends_another_transaction: MarkerSerial, Transactions, 2, [Atomicity];
+    without_the_late_request_rule_a_transaction_splits: LateRequests, Transactions, 41, [Atomicity];
     without_the_epoch_bump_transactions_share_an_epoch: EpochBump, Transactions, 0, [Checker::EpochBump];
     without_the_implicit_add_a_transaction_gets_no_marker: ImplicitAdd, Transactions, 0, [Completion, Atomicity, Convergence];
     without_deferred_reads_a_stuck_partition_stalls_others: DeferredReads, Liveness, 27, [Liveness];
