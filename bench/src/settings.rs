@@ -37,12 +37,13 @@ impl fmt::Display for Acks {
     }
 }
 
-/// Kafka's `group.protocol`.
+/// Kafka's `group.protocol`, or a share group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum GroupProtocol {
     Classic,
     Consumer,
+    Share,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -150,6 +151,16 @@ impl Settings {
                  its transaction"
             );
         }
+        if self.is_share() {
+            ensure!(
+                self.commit_interval_ms.is_none(),
+                "a share group commits nothing, so it has no --commit-interval"
+            );
+            ensure!(
+                self.transaction_interval_ms.is_none(),
+                "--transaction-interval cannot go with a share group"
+            );
+        }
         match self.group_protocol {
             Some(_) => ensure!(self.consumers > 0, "--group-protocol needs --consumers"),
             None => ensure!(
@@ -234,7 +245,11 @@ impl Settings {
     /// How many consumers share a topic's partitions, during the run or after it.
     pub(crate) fn readers(&self) -> u32 {
         let wanted = if self.consumers == 0 { self.producers } else { self.consumers };
-        u32::from(wanted).min(self.partitions)
+        if self.is_share() { wanted.into() } else { u32::from(wanted).min(self.partitions) }
+    }
+
+    pub fn is_share(&self) -> bool {
+        self.group_protocol == Some(GroupProtocol::Share)
     }
 
     /// How long a transaction may keep a record from the consumers.

@@ -29,7 +29,8 @@ pub(crate) fn await_brokers(client: &mut Client, count: usize) -> Result<()> {
     })?)
 }
 
-/// Creates the topics, and returns once every partition has a leader that serves requests.
+/// Creates the topics, and returns once every partition has a leader that serves requests. A share
+/// group is given its start, since it would otherwise skip what is written before its first fetch.
 pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings) -> Result<()> {
     for name in names {
         penstock_host::check_interrupt()?;
@@ -40,7 +41,10 @@ pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings)
             configs: settings.topic_config.clone().into_iter().collect(),
         })?;
         let partitions = topic.partitions.into_iter().map(|partition| partition.id);
-        client.list_offsets(&partitions.collect::<Vec<TopicPartition>>(), Position::Latest)?;
+        let ends = client.list_offsets(&partitions.collect::<Vec<_>>(), Position::Latest)?;
+        for group in groups(name, settings).filter(|_| settings.is_share()) {
+            client.set_share_offsets(&group, &ends)?;
+        }
     }
     Ok(())
 }

@@ -72,6 +72,9 @@ pub struct Node {
     /// Consumers' fetch sessions, and the partitions that all fetch sessions list.
     pub(crate) fetch_sessions: Semaphore,
     pub(crate) session_entries: Semaphore,
+    /// Share sessions, and the partitions that they list.
+    pub(crate) share_sessions: Semaphore,
+    pub(crate) share_session_entries: Semaphore,
     newest_view: Mutex<Arc<View>>,
     /// When each follower last fetched, through any shard.
     followers_seen: Mutex<BTreeMap<NodeId, Millis>>,
@@ -106,6 +109,8 @@ impl Node {
             compactions: Semaphore::new(capacity.compactions),
             fetch_sessions: Semaphore::new(config.fetch_session_slots),
             session_entries: Semaphore::new(capacity.session_entries),
+            share_sessions: Semaphore::new(config.groups.max_share_sessions),
+            share_session_entries: Semaphore::new(capacity.session_entries),
             newest_view: Mutex::new(Arc::new(View::empty(&config))),
             followers_seen: Mutex::default(),
             preferred_log_dirs: Mutex::default(),

@@ -379,6 +379,11 @@ impl Shard {
                     replica.repair_answered(number, outcome.and_then(RpcResponse::repair), ctx);
                 }
             }
+            (Recipient::SharePartition(slot, key), response) => {
+                if let Some(replica) = self.replicas.wake(slot) {
+                    replica.share_response(key, response, ctx);
+                }
+            }
             _ => unreachable!("a replica sends nothing but RPCs"),
         }
     }

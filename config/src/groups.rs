@@ -20,7 +20,7 @@ const POLICIES: Kind = CustomText("one of bidirectional, upgrade, downgrade, dis
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "group.coordinator.rebalance.protocols", AnyOf(&["classic", "consumer", "share"]),
-        "classic,consumer,share", "The enabled group protocols. The classic protocol is always enabled."),
+        "classic,consumer,share", "The enabled group protocols. Classic groups and share groups are always enabled."),
     row(Supported, "group.memory.max.bytes", Long(1, LONG), "536870912",
         "The memory for groups and their members, beyond which a node refuses new groups. Penstock only."),
     row(Supported, "group.initial.rebalance.delay.ms", Int(0, INT), "3000",
@@ -103,7 +103,6 @@ pub(super) static SETTINGS: &[Setting] = &[
 #[derive(Clone, Debug)]
 pub struct GroupConfig {
     pub offers_consumer_protocol: bool,
-    pub offers_share_protocol: bool,
     /// Whether a classic group that has members may change to the consumer protocol.
     pub allows_upgrade: bool,
     /// Whether a group changes back to the classic protocol once it has only classic members.
@@ -147,7 +146,6 @@ impl GroupConfig {
         let policy = values.get::<String>(MIGRATION_POLICY).to_lowercase();
         Ok(Self {
             offers_consumer_protocol: protocols.iter().any(|name| name == "consumer"),
-            offers_share_protocol: protocols.iter().any(|name| name == "share"),
             allows_upgrade: ["bidirectional", "upgrade"].contains(&&*policy),
             allows_downgrade: ["bidirectional", "downgrade"].contains(&&*policy),
             initial_rebalance_delay_ms: values.get("group.initial.rebalance.delay.ms"),

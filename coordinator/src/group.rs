@@ -1,5 +1,6 @@
-//! One group: its offsets, and its members under either protocol. Members of both protocols make
-//! it a group on the consumer protocol.
+//! One group: its offsets and its members under either protocol, or else a share group. Members of
+//! both protocols make it a group on the consumer protocol. No group becomes or ceases to be a share
+//! group.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,12 +10,13 @@ use penstock_core::protocol::TRANSACTIONS_TOPIC;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use serde::{Deserialize, Serialize};
 
-use self::Membership::{Classic, Consumer};
+use self::Membership::{Classic, Consumer, Share};
 use crate::classic::ClassicGroup;
 use crate::consumer::{self, ConsumerGroup, Job, Priority};
 use crate::context::LastRebalance;
 use crate::offsets::Offsets;
 use crate::request::offsets::Committed;
+use crate::share::{self, ShareGroup};
 use crate::work::{self, Work};
 use crate::{
     Context, Description, Listing, MAX_STORED_BYTES, MemberIdentity, NamedPartition,
@@ -42,6 +44,9 @@ pub(crate) struct Group {
 pub(crate) enum Membership {
     Classic(ClassicGroup),
     Consumer(ConsumerGroup),
+    /// A share group is stored under keys of its own.
+    #[serde(skip)]
+    Share(Box<ShareGroup>),
 }
 
 impl Membership {
@@ -50,6 +55,7 @@ impl Membership {
         match self {
             Classic(group) => group.subscribed(),
             Consumer(group) => group.subscribed(image),
+            Share(_) => None,
         }
     }
 }
@@ -65,6 +71,7 @@ pub(crate) enum Change {
     Offset(NamedPartition, Option<Committed>),
     Group(Option<Membership>),
     Member(String, Option<consumer::Member>),
+    Share(share::Change),
 }
 
 fn delete_members(members: BTreeMap<String, consumer::Member>, ctx: &mut Context) {
@@ -81,6 +88,7 @@ impl Group {
         match &self.membership {
             Classic(group) => group.is_empty(),
             Consumer(group) => group.is_empty(),
+            Share(group) => group.members.is_empty(),
         }
     }
 
@@ -89,6 +97,7 @@ impl Group {
         match &self.membership {
             Classic(group) => group.size(),
             Consumer(group) => group.size(),
+            Share(group) => group.members.len(),
         }
     }
 
@@ -101,9 +110,11 @@ impl Group {
                 group.bytes()
             }
             Consumer(group) => group.bytes(),
+            Share(group) => group.members.bytes,
         };
+        let states = if let Share(group) = &self.membership { group.states.bytes } else { 0 };
         let own = GROUP_BYTES + ctx.group.len() + self.last_rebalance().cause.len();
-        let bytes = (if self.is_dead() { 0 } else { own + members }, self.offsets.bytes());
+        let bytes = (if self.is_dead() { 0 } else { own + members }, self.offsets.bytes() + states);
         let before = std::mem::replace(&mut self.counted, bytes);
         ctx.group_memory.resize(before.0, bytes.0);
         ctx.offset_memory.resize(before.1, bytes.1);
@@ -122,6 +133,9 @@ impl Group {
             }
             (Request::ConsumerHeartbeat(heartbeat), _) if heartbeat.identity.generation == 0 => {
                 (ConsumerGroup::default().growth(heartbeat), GroupMaxSizeReached)
+            }
+            (Request::Share(share::Request::Heartbeat(_) | share::Request::AlterOffsets(_)), _) => {
+                (0, GroupMaxSizeReached)
             }
             (Request::Commit { .. } | Request::TxnOffsetCommit { .. }, _) => {
                 (0, InvalidCommitOffsetSize)
@@ -153,11 +167,21 @@ impl Group {
         match &mut self.membership {
             Classic(group) => &mut group.last_rebalance,
             Consumer(group) => &mut group.last_rebalance,
+            Share(group) => &mut group.members.stored.last_rebalance,
         }
     }
 
     pub fn replay(&mut self, id: &str, change: Change) {
         match (change, &mut self.membership) {
+            (Change::Share(change), Share(group)) => {
+                group.replay(change);
+                self.forget_unused_share_group();
+            }
+            (Change::Share(change), _) if change.is_tombstone() => {}
+            (Change::Share(change), membership) => {
+                *membership = Share(Box::default());
+                self.replay(id, Change::Share(change));
+            }
             (Change::Offset(at, Some(committed)), _) => self.offsets.insert(id, at, committed),
             (Change::Offset(partition, None), _) => _ = self.offsets.remove(id, &partition),
             (Change::Group(Some(Consumer(new))), Consumer(old)) => old.replay(new),
@@ -192,6 +216,7 @@ impl Group {
         match &mut self.membership {
             Classic(group) => group.resume(ctx),
             Consumer(group) => group.resume(ctx),
+            Share(group) => group.members.resume(ctx),
         }
     }
 
@@ -199,6 +224,7 @@ impl Group {
         match &self.membership {
             Classic(group) => group.deadline(),
             Consumer(group) => group.deadline(),
+            Share(group) => group.members.deadline(),
         }
     }
 
@@ -206,6 +232,7 @@ impl Group {
         match &mut self.membership {
             Classic(group) => group.tick(ctx),
             Consumer(group) => group.tick(ctx),
+            Share(group) => group.members.tick(ctx),
         }
         self.store(ctx);
     }
@@ -233,6 +260,12 @@ impl Group {
         ctx: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
         self.admit(&request, ctx)?;
+        let is_for_any = matches!(request, Request::Describe | Request::FetchOffsets { .. });
+        if matches!(request, Request::Share(_))
+            || (matches!(self.membership, Share(_)) && !is_for_any)
+        {
+            return self.handle_share(request, ctx).map(Some);
+        }
         let may_resize =
             matches!(request, Request::Join(_) | Request::Sync { .. } | Request::Leave(_));
         let outcome = self.decide(token, request, ctx);
@@ -242,6 +275,27 @@ impl Group {
         }
         self.store(ctx);
         outcome
+    }
+
+    /// Handles a share group's request, or any request to a share group.
+    fn handle_share(&mut self, request: Request, ctx: &mut Context) -> Result<Response, ApiError> {
+        // Offsets that are pending in a transaction will make a consumer group.
+        if self.is_dead() && ctx.pending.unstable(ctx.group).next().is_none() {
+            self.membership = Share(Box::default());
+        }
+        let Share(group) = &mut self.membership else {
+            let cause = format!("group {} is not a share group", ctx.group);
+            return Err(ErrorCode::GroupIdNotFound.because(cause));
+        };
+        let outcome = group.handle(request, ctx);
+        self.forget_unused_share_group();
+        outcome
+    }
+
+    fn forget_unused_share_group(&mut self) {
+        if matches!(&self.membership, Share(group) if group.is_unused()) {
+            self.membership = Membership::default();
+        }
     }
 
     fn decide(
@@ -366,7 +420,7 @@ impl Group {
             }
             (Request::Describe, _) => {
                 ctx.effects.work += self.size() / 2;
-                Response::Described(self.describe(id))
+                Response::Described(self.describe(id, ctx.image))
             }
             (Request::Delete, _) if is_empty => {
                 ctx.pending.drop_where(id, |_, _| true, &mut ctx.effects.records);
@@ -375,6 +429,9 @@ impl Group {
                 Response::Done
             }
             (Request::Delete, _) => return Err(api_error(ErrorCode::NonEmptyGroup)),
+            (Request::Share(_), _) | (_, Share(_)) => {
+                unreachable!("a share group handles its own requests")
+            }
             (Request::List { .. } | Request::WriteTxnMarker(_), _) => {
                 unreachable!("the coordinator handles requests that span groups")
             }
@@ -402,6 +459,7 @@ impl Group {
             _ if is_dead => Err(api_error(ErrorCode::GroupIdNotFound)),
             Classic(group) => group.check_committer(identity, ctx),
             Consumer(group) => group.check_epoch(identity, Some(offsets), ctx.image),
+            Share(_) => Err(api_error(ErrorCode::GroupIdNotFound)),
         }
     }
 
@@ -429,6 +487,11 @@ impl Group {
         from: Option<NamedPartition>,
         ctx: &mut Context,
     ) -> Option<NamedPartition> {
+        if let Share(group) = &mut self.membership {
+            group.expire(ctx);
+            self.forget_unused_share_group();
+            return None;
+        }
         let is_empty = self.is_empty();
         let emptied_ms = if is_empty { self.last_rebalance().wall_ms } else { 0 };
         let (now_ms, usual_ms) = (ctx.now.wall_ms, ctx.config.offsets_retention_ms);
@@ -457,14 +520,16 @@ impl Group {
         let (kind, protocol_type, state) = match &self.membership {
             Classic(group) => ("classic", &*group.protocol_type, group.state_name()),
             Consumer(group) => ("consumer", "consumer", group.state_name()),
+            Share(group) => ("share", "share", group.members.state_name()),
         };
         Listing { id: id.into(), kind, protocol_type: protocol_type.into(), state }
     }
 
-    fn describe(&self, id: &str) -> Description {
+    fn describe(&self, id: &str, image: &Image) -> Description {
         let ((epoch, protocol, members), last_rebalance) = match &self.membership {
             Classic(group) => (group.describe(), &group.last_rebalance),
             Consumer(group) => (group.describe(), &group.last_rebalance),
+            Share(group) => (group.members.describe(image), &group.members.stored.last_rebalance),
         };
         let last_rebalance = last_rebalance.cause.clone();
         Description { listing: self.listing(id), epoch, protocol, last_rebalance, members }

@@ -20,6 +20,7 @@ mod pattern;
 mod pending;
 mod record;
 mod request;
+pub mod share;
 #[cfg(test)]
 mod tests;
 mod topics_version;
@@ -123,6 +124,15 @@ impl Coordinator {
             Key::Group(id) => (id, Change::Group(record::decode_state(value)?)),
             Key::Member(id, member) => {
                 (id, Change::Member(member, consumer::Member::decode(value)?))
+            }
+            Key::ShareGroup(id) => {
+                (id, Change::Share(share::Change::Group(record::decode_state(value)?)))
+            }
+            Key::ShareMember(id, member) => {
+                (id, Change::Share(share::Change::Member(member, record::decode_state(value)?)))
+            }
+            Key::SharePartition(id, at) => {
+                (id, Change::Share(share::Change::Partition(at, record::decode_state(value)?)))
             }
             Key::PendingOffsets(producer) => {
                 self.pending.replay(producer, record::decode_state(value)?);

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 use penstock_core::metadata::FeatureLevel;
-use penstock_core::{LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
+use penstock_core::{LeaderEpoch, Offset, PartitionId, ProducerId, TopicId, Uuid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -30,6 +30,10 @@ const GROUP_KEY: i16 = 10_000;
 const MEMBER_KEY: i16 = 10_001;
 const PENDING_OFFSETS_KEY: i16 = 10_002;
 const TRANSACTION_KEY: i16 = 10_003;
+/// The key types of share groups, which need feature level 2.
+const SHARE_GROUP_KEY: i16 = 10_010;
+const SHARE_MEMBER_KEY: i16 = 10_011;
+const SHARE_PARTITION_KEY: i16 = 10_012;
 const VERSION: i16 = 1;
 /// The version of a member's record from feature level 2 on.
 const MEMBER_V2: [u8; 2] = 2i16.to_be_bytes();
@@ -50,6 +54,9 @@ pub(crate) enum Key {
     Group(Arc<str>),
     Member(Arc<str>, String),
     PendingOffsets(ProducerId),
+    ShareGroup(Arc<str>),
+    ShareMember(Arc<str>, String),
+    SharePartition(Arc<str>, PartitionId),
 }
 
 fn key(kind: i16, names: &[&str]) -> Vec<u8> {
@@ -86,6 +93,25 @@ impl Record {
     pub(crate) fn member_v2(group: &str, id: &str, state: &impl Serialize) -> Self {
         let value = postcard::to_extend(state, MEMBER_V2.to_vec()).expect("plain data encodes");
         Self { key: key(MEMBER_KEY, &[group, id]), value: Some(value) }
+    }
+
+    pub(crate) fn share_group<T: Serialize>(group: &str, state: Option<&T>) -> Self {
+        Self { key: key(SHARE_GROUP_KEY, &[group]), value: state.map(encode_state) }
+    }
+
+    pub(crate) fn share_member<T: Serialize>(group: &str, id: &str, state: Option<&T>) -> Self {
+        Self { key: key(SHARE_MEMBER_KEY, &[group, id]), value: state.map(encode_state) }
+    }
+
+    pub(crate) fn share_partition<T: Serialize>(
+        group: &str,
+        id: PartitionId,
+        state: Option<&T>,
+    ) -> Self {
+        let mut key = key(SHARE_PARTITION_KEY, &[group]);
+        key.put_slice(&id.topic.0.0);
+        key.put_i32(id.index);
+        Self { key, value: state.map(encode_state) }
     }
 
     pub(crate) fn pending_offsets<T: Serialize>(producer: ProducerId, state: Option<&T>) -> Self {
@@ -177,6 +203,13 @@ pub(crate) fn decode_key(mut key: &[u8]) -> Option<Key> {
         GROUP_KEY => Key::Group(name(key)?.into()),
         MEMBER_KEY => Key::Member(name(key)?.into(), name(key)?),
         PENDING_OFFSETS_KEY => Key::PendingOffsets(ProducerId(key.try_get_i64().ok()?)),
+        SHARE_GROUP_KEY => Key::ShareGroup(name(key)?.into()),
+        SHARE_MEMBER_KEY => Key::ShareMember(name(key)?.into(), name(key)?),
+        SHARE_PARTITION_KEY => {
+            let (group, topic) =
+                (name(key)?, TopicId(Uuid(key.try_get_u128().ok()?.to_be_bytes())));
+            Key::SharePartition(group.into(), PartitionId { topic, index: key.try_get_i32().ok()? })
+        }
         _ => return None,
     })
 }

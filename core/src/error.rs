@@ -119,10 +119,15 @@ error_codes! {
     UnknownSubscriptionId = 117,
     TelemetryTooLarge = 118,
     TransactionAbortable = 120,
+    InvalidRecordState = 121,
+    ShareSessionNotFound = 122,
+    InvalidShareSessionEpoch = 123,
+    FencedStateEpoch = 124,
     DuplicateVoter = 126,
     VoterNotFound = 127,
     InvalidRegularExpression = 128,
     RebootstrapRequired = 129,
+    ShareSessionLimitReached = 133,
 }
 
 impl From<ErrorCode> for i16 {

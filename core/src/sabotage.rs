@@ -49,6 +49,13 @@ pub enum Rule {
     IdleProducer,
     /// A move between log directories copies a truncated segment again.
     RecopiedSegments,
+    /// A share partition's state is stored before a record is delivered or its acknowledgement is
+    /// answered.
+    StoredShareState,
+    /// A coordinator takes a share partition's state only from the leader that read it last.
+    StateEpoch,
+    /// A share partition's stored state lists the records that are in flight.
+    StoredInFlight,
     /// A replica that has moved to another shard takes each shard's forwarded requests first.
     OrderedMoves,
 }

@@ -3,14 +3,13 @@
 use bytes::{BufMut, Bytes};
 use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::protocol::Decodable;
-use penstock_core::metadata::Broker;
 use penstock_core::protocol::PRODUCE_TIMES_TAG;
-use penstock_core::{Endpoint, ErrorCode, LeaderEpoch, NodeId, Offset, ProducerId};
-use smallvec::SmallVec;
+use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset, ProducerId};
 
+use crate::TopicKey;
 use crate::shape::Field::{Blob, Each, Struct, Tag};
 use crate::shape::{Field, INT16, INT32, INT64, TEXT, UUID, Walker, since};
-use crate::{TopicKey, frame};
+use crate::writer::{CurrentLeader, Pieces, Records, Writer};
 
 /// The layout from v13 on, which is all that a follower reads.
 const SHAPE: &[Field] = &[
@@ -60,19 +59,6 @@ pub struct PartitionState {
     pub preferred_replica: Option<NodeId>,
 }
 
-/// The leader that a client should turn to, after it came to the wrong broker (KIP-951).
-pub struct CurrentLeader<'a> {
-    pub epoch: LeaderEpoch,
-    pub broker: &'a Broker,
-    pub endpoint: &'a Endpoint,
-}
-
-/// `F` is a range of a file, which the encoder hands back untouched.
-pub enum Records<F> {
-    Copied(Bytes),
-    File { range: F, size: usize },
-}
-
 pub struct Part<'a, F> {
     pub topic: &'a TopicKey,
     pub index: i32,
@@ -80,9 +66,6 @@ pub struct Part<'a, F> {
     pub records: Records<F>,
     pub current_leader: Option<CurrentLeader<'a>>,
 }
-
-/// A frame in pieces: bytes, each followed by a range of a file, if any.
-pub type Pieces<F> = SmallVec<[(Bytes, Option<F>); 2]>;
 
 impl PartitionState {
     pub fn new(high_watermark: Offset, log_start: Offset) -> Self {
@@ -92,14 +75,6 @@ impl PartitionState {
     pub fn error(code: ErrorCode) -> Self {
         Self { error: Some(code), ..Self::new(Offset::NONE, Offset::NONE) }
     }
-}
-
-struct Writer<F> {
-    version: i16,
-    bytes: Vec<u8>,
-    /// Each file range, with how many of `bytes` go before it.
-    ranges: SmallVec<[(usize, F); 2]>,
-    range_bytes: usize,
 }
 
 /// Decodes a frame's body in v13 or later. One pass checks the lengths, and no record is copied.
@@ -121,17 +96,10 @@ pub fn produce_times(response: &FetchResponse) -> Option<[u64; 2]> {
 
 /// The partitions of one topic are listed together where they follow each other.
 pub fn encode<F>(head: Head, mut parts: Vec<Part<F>>) -> Pieces<F> {
-    let copied = |part: &Part<F>| match &part.records {
-        Records::Copied(bytes) => bytes.len(),
-        Records::File { .. } => 0,
-    };
-    let room = 96 + parts.iter().map(|part| 64 + copied(part)).sum::<usize>();
-    let mut out = Writer::new(head.version, room);
-    out.bytes.put_bytes(0, frame::PREFIX_BYTES);
-    out.bytes.put_i32(head.correlation_id);
-    out.no_tags();
+    let room = parts.iter().map(|part| 64 + part.records.copied_bytes()).sum();
+    let mut out = Writer::start(head.correlation_id, head.version >= 12, room);
     out.bytes.put_i32(head.throttle_ms);
-    if out.version >= 7 {
+    if head.version >= 7 {
         out.bytes.put_i16(head.error.map_or(0, i16::from));
         out.bytes.put_i32(head.session_id);
     }
@@ -142,138 +110,75 @@ pub fn encode<F>(head: Head, mut parts: Vec<Part<F>>) -> Pieces<F> {
             TopicKey::Id(id) => out.bytes.put_slice(&id.0.0),
         }
         out.length(parts.len());
-        parts.iter_mut().for_each(|part| out.partition(part));
+        parts.iter_mut().for_each(|part| put_partition(part, head.version, &mut out));
         out.no_tags();
     }
     let has_leaders = || parts.iter().any(|part| part.current_leader.is_some());
-    match head.produce_times.filter(|_| out.is_flexible() && !has_leaders()) {
+    match head.produce_times.filter(|_| out.is_flexible && !has_leaders()) {
         Some(times) => {
             [1, PRODUCE_TIMES_TAG as usize, 16].into_iter().for_each(|value| out.varint(value));
             times.into_iter().for_each(|value| out.bytes.put_u64(value));
         }
-        None => out.endpoints(&parts),
+        None => put_endpoints(&parts, head.version, &mut out),
     }
     out.finish()
 }
 
-impl<F> Writer<F> {
-    fn new(version: i16, room: usize) -> Self {
-        Self { version, bytes: Vec::with_capacity(room), ranges: SmallVec::new(), range_bytes: 0 }
+fn put_partition<F>(part: &mut Part<F>, version: i16, out: &mut Writer<F>) {
+    let Part { index, state, records, current_leader, .. } = part;
+    out.bytes.put_i32(*index);
+    out.bytes.put_i16(state.error.map_or(0, i16::from));
+    out.bytes.put_i64(state.high_watermark.0);
+    out.bytes.put_i64(state.last_stable.0);
+    if version >= 5 {
+        out.bytes.put_i64(state.log_start.0);
     }
+    out.length(state.aborted.len());
+    for (producer, first) in &state.aborted {
+        out.bytes.put_i64(producer.0);
+        out.bytes.put_i64(first.0);
+        out.no_tags();
+    }
+    if version >= 11 {
+        out.bytes.put_i32(state.preferred_replica.map_or(-1, |node| node.0));
+    }
+    out.records(records);
+    if !out.is_flexible {
+        return;
+    }
+    out.varint(usize::from(state.diverging.is_some()) + usize::from(current_leader.is_some()));
+    if let Some((epoch, end)) = state.diverging {
+        out.bytes.put_slice(&[0, 13]);
+        out.bytes.put_i32(epoch.0);
+        out.bytes.put_i64(end.0);
+        out.no_tags();
+    }
+    if let Some(leader) = current_leader {
+        out.bytes.put_slice(&[1, 9]);
+        out.bytes.put_i32(leader.broker.id.0);
+        out.bytes.put_i32(leader.epoch.0);
+        out.no_tags();
+    }
+}
 
-    fn is_flexible(&self) -> bool {
-        self.version >= 12
+fn put_endpoints<F>(parts: &[Part<F>], version: i16, out: &mut Writer<F>) {
+    let leaders: Vec<_> = parts.iter().filter_map(|part| part.current_leader.as_ref()).collect();
+    if version < 16 || leaders.is_empty() {
+        return out.no_tags();
     }
-
-    fn varint(&mut self, mut value: usize) {
-        while value >= 0x80 {
-            self.bytes.put_u8(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.bytes.put_u8(value as u8);
-    }
-
-    fn length(&mut self, length: usize) {
-        if self.is_flexible() { self.varint(length + 1) } else { self.bytes.put_i32(length as i32) }
-    }
-
-    fn text(&mut self, text: Option<&str>) {
-        match self.is_flexible() {
-            true => self.varint(text.map_or(0, |text| text.len() + 1)),
-            false => self.bytes.put_i16(text.map_or(-1, |text| text.len() as i16)),
-        }
-        self.bytes.put_slice(text.unwrap_or_default().as_bytes());
-    }
-
-    fn no_tags(&mut self) {
-        self.bytes.put_bytes(0, self.is_flexible().into());
-    }
-
-    fn partition(&mut self, Part { index, state, records, current_leader, .. }: &mut Part<F>) {
-        self.bytes.put_i32(*index);
-        self.bytes.put_i16(state.error.map_or(0, i16::from));
-        self.bytes.put_i64(state.high_watermark.0);
-        self.bytes.put_i64(state.last_stable.0);
-        if self.version >= 5 {
-            self.bytes.put_i64(state.log_start.0);
-        }
-        self.length(state.aborted.len());
-        for (producer, first) in &state.aborted {
-            self.bytes.put_i64(producer.0);
-            self.bytes.put_i64(first.0);
-            self.no_tags();
-        }
-        if self.version >= 11 {
-            self.bytes.put_i32(state.preferred_replica.map_or(-1, |node| node.0));
-        }
-        match std::mem::replace(records, Records::Copied(Bytes::new())) {
-            Records::Copied(bytes) => {
-                self.length(bytes.len());
-                self.bytes.put_slice(&bytes);
-            }
-            Records::File { range, size } => {
-                self.length(size);
-                self.ranges.push((self.bytes.len(), range));
-                self.range_bytes += size;
-            }
-        }
-        if !self.is_flexible() {
-            return;
-        }
-        self.varint(usize::from(state.diverging.is_some()) + usize::from(current_leader.is_some()));
-        if let Some((epoch, end)) = state.diverging {
-            self.bytes.put_slice(&[0, 13]);
-            self.bytes.put_i32(epoch.0);
-            self.bytes.put_i64(end.0);
-            self.no_tags();
-        }
-        if let Some(leader) = current_leader {
-            self.bytes.put_slice(&[1, 9]);
-            self.bytes.put_i32(leader.broker.id.0);
-            self.bytes.put_i32(leader.epoch.0);
-            self.no_tags();
-        }
-    }
-
-    fn endpoints(&mut self, parts: &[Part<F>]) {
-        let mut leaders: Vec<_> =
-            parts.iter().filter_map(|part| part.current_leader.as_ref()).collect();
-        if self.version < 16 || leaders.is_empty() {
-            return self.no_tags();
-        }
-        leaders.sort_by_key(|leader| leader.broker.id);
-        leaders.dedup_by_key(|leader| leader.broker.id);
-        let mut value = Self::new(self.version, 0);
-        value.length(leaders.len());
-        for CurrentLeader { broker, endpoint, .. } in leaders {
-            value.bytes.put_i32(broker.id.0);
-            value.text(Some(&endpoint.host));
-            value.bytes.put_i32(endpoint.port.into());
-            value.text(broker.rack.as_deref());
-            value.no_tags();
-        }
-        self.bytes.put_slice(&[1, 0]);
-        self.varint(value.bytes.len());
-        self.bytes.put_slice(&value.bytes);
-    }
-
-    fn finish(self) -> Pieces<F> {
-        let mut rest = frame::finish(self.bytes, self.range_bytes);
-        let (mut taken, mut pieces) = (0, Pieces::new());
-        for (before, range) in self.ranges {
-            pieces.push((rest.split_to(before - taken), Some(range)));
-            taken = before;
-        }
-        pieces.extend((!rest.is_empty()).then_some((rest, None)));
-        pieces
-    }
+    let mut value = Writer::<F>::new(true, 0);
+    value.endpoints(leaders);
+    out.bytes.put_slice(&[1, 0]);
+    out.varint(value.bytes.len());
+    out.bytes.put_slice(&value.bytes);
 }
 
 #[cfg(test)]
 mod tests {
     use kafka_protocol::messages::FetchResponse;
     use kafka_protocol::messages::fetch_response::*;
-    use penstock_core::{TopicId, Uuid};
+    use penstock_core::metadata::Broker;
+    use penstock_core::{Endpoint, TopicId, Uuid};
 
     use super::*;
     use crate::{encode_response, text};

@@ -6,7 +6,9 @@ pub mod frame;
 mod length_guard;
 mod message;
 pub mod shape;
+pub mod share_response;
 mod topic_key;
+mod writer;
 
 pub use connection::{ConnectionId, ReadInterest};
 pub use length_guard::decode;
@@ -15,3 +17,4 @@ pub use message::{
     error_message, text,
 };
 pub use topic_key::{TopicKey, bounded_name};
+pub use writer::{CurrentLeader, Pieces, Records};

@@ -53,7 +53,8 @@
  * @typedef {{name: string, state: string, coordinator: ?number, topics: string[],
  *   lag_records: ?number, lag_seconds: ?number, trend: ?("growing" | "shrinking" | "steady"),
  *   last_seen: ?{age_seconds: number, lag_records: ?number}, partitions: ?Commit[],
- *   lag_history: ?[number, number][], members?: Member[], protocol?: string, assignor?: ?string,
+ *   lag_history: ?[number, number][], is_share: boolean,
+ *   members?: Member[], protocol?: string, assignor?: ?string,
  *   last_rebalance?: ?string}} Group
  *
  * @typedef {{text: string, size_bytes: number, is_utf8: boolean, is_cut: boolean,

@@ -44,12 +44,24 @@ def test_consumers_share_a_real_group_and_commit(bench, single, kind):
     assert groups_of(single) == [] and "topics_left" not in notes(result)
 
 
-@pytest.mark.parametrize("kind", PROTOCOLS)
+@pytest.mark.parametrize("kind", [*PROTOCOLS, "share"])
 def test_each_subscription_is_a_group_that_reads_everything(bench, single, kind):
     flags = f"--group-protocol {kind} --topics 2 --subscriptions 2 --consumers 2"
     result = bench.json(f"-b {single.bootstrap} {flags} {BRIEF}")
     assert result["end_to_end_latency_ms"]["samples"] == 1000 and damage(result) == [0, 0, 0]
-    assert result["settings"]["commit_interval_ms"] == 5000 and result["transactions"] is None
+    assert result["settings"]["commit_interval_ms"] == (None if kind == "share" else 5000)
+    assert result["transactions"] is None
+
+
+def test_a_share_group_has_more_consumers_than_partitions_and_loses_no_record(bench, start_cluster):
+    cluster = start_cluster(settings={"num.shards": 1})
+    flags = f"-b {cluster.bootstrap} --group-protocol share --partitions 3 --consumers 8"
+    assert "no --commit-interval" in bench.refusal(f"{flags} --commit-interval 1s")
+    process = bench.measuring(f"{flags} --rate 1000 --warmup 0 --duration 3 --json")
+    cluster.brokers[1].kill()
+    result = json.loads(bench.finish(process))
+    assert "Disconnected" in errors(result) and damage(result) == [0, 0, 0]
+    assert result["end_to_end_latency_ms"]["samples"] == result["acknowledged"] > 0
 
 
 def test_consumers_see_a_record_only_once_its_transaction_commits(bench, single):

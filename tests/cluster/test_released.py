@@ -11,8 +11,9 @@ from crc32c import crc32c
 
 import wire
 from cluster import eventually, penstock
-from raw_client import RawClient
+from raw_client import RawClient, Topic
 from released import ARCHIVES, CODECS, PROTOCOLS, command, secured_node, value
+from share_members import ShareGroup, ShareMember
 from txn_producer import TxnProducerV2, features, update_features
 
 
@@ -129,6 +130,9 @@ def test_the_features_that_store_something_new_wait_for_level_2(restored):
         dirs = [{"path": str(cluster.brokers[1].data), "topics": topics}]
         [result] = RawClient(cluster.brokers[1]).request("AlterReplicaLogDirs", dirs=dirs).results
         assert result.partitions[0].error_code == wire.UNSUPPORTED_VERSION
+        member = ShareMember(ShareGroup(cluster.brokers[1]), Topic("events", bytes(16)))
+        for refusal in member.try_heartbeat(), member.try_fetch():
+            assert "need feature level 2" in refusal.error_message
         assert "is not cordoned" in command(cluster, "cluster drain 1 --leaders-only")
         command(cluster, "cluster upgrade --yes")
         assert "Cordoned broker 1" in command(cluster, "cluster cordon 1")

@@ -9,7 +9,8 @@ from clients import write
 from cluster import Cluster, eventually
 from commands import Commands
 from monitoring import Scrape, get_json, with_http
-from raw_client import fresh_name
+from raw_client import RawClient, Topic, fresh_name
+from share_members import ACCEPT, REJECT, ShareGroup, ShareMember
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +72,18 @@ def test_deleted_records_do_not_count(cluster):
     for deletion in admin.delete_records([TopicPartition(topic, p, 30) for p in (0, 1)]).values():
         deletion.result(30)
     check(cluster, group, [20, 10])
+
+
+def test_a_share_group_is_behind_by_the_records_that_it_has_not_finished(cluster, visit):
+    node, name = cluster.brokers[1], filled(cluster)
+    group = ShareGroup(node).configure(auto_offset_reset="earliest")
+    member = ShareMember(group, Topic(name, RawClient(node).describe(name).topic_id)).join()
+    assert member.take() == [(0, 49, 1)]
+    assert member.acknowledge((0, 4, ACCEPT), (20, 29, REJECT)) == 0
+    check(cluster, group.name, [35, 50])
+    scrape = Scrape(node)
+    assert scrape("share_acquired_records_total") == 50
+    assert scrape("share_acknowledged_records_total", type="reject") == 10
+    page = visit(node, f"group?name={group.name}")
+    page.get_by_text("records that it has yet to finish").wait_for()
+    page.get_by_text(member.id).first.wait_for()

@@ -82,6 +82,7 @@ def requests(topic):
     parts = {"topics": [named | {"partitions": [{}]}]}
     indexes = {"topics": [named | {"partition_indexes": [0]}]}
     by_id = named | {"topic_id": topic.id}
+    shared = group | {"member_id": "a", "topics": [{"topic_id": topic.id, "partitions": [{}]}]}
     resources = {"resources": [{"resource_type": 2, "resource_name": name}]}
     describe, read_group = on(TOPIC, DESCRIBE), on(GROUP, READ)
     write_id, alter = on(TRANSACTIONAL_ID, WRITE), cluster(access.ALTER)
@@ -127,6 +128,21 @@ def requests(topic):
         "ListGroups": ({}, "groups", on(GROUP, DESCRIBE)),
         "OffsetDelete": (group | parts, NO_GROUP, on(GROUP, access.DELETE) + on(TOPIC, READ)),
         "DeleteGroups": ({"groups_names": [name]}, NO_GROUP, on(GROUP, access.DELETE)),
+        "ShareGroupHeartbeat": (
+            group | {"subscribed_topic_names": [name]},
+            NO_GROUP,
+            read_group + describe,
+        ),
+        "ShareGroupDescribe": ({"group_ids": [name]}, NO_GROUP, on(GROUP, DESCRIBE)),
+        "ShareFetch": (
+            shared | {"max_records": 1, "max_bytes": 1},
+            NO_GROUP,
+            read_group + on(TOPIC, READ),
+        ),
+        "ShareAcknowledge": (shared, NO_GROUP, read_group),
+        "DescribeShareGroupOffsets": ({"groups": [group]}, NO_GROUP, on(GROUP, DESCRIBE)),
+        "AlterShareGroupOffsets": (group, NO_GROUP, read_group),
+        "DeleteShareGroupOffsets": (group, NO_GROUP, on(GROUP, access.DELETE)),
         "InitProducerId": (txn | {"transaction_timeout_ms": 60_000}, NO_ID, write_id),
         "AddPartitionsToTxn": (
             {

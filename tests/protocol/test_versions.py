@@ -170,7 +170,7 @@ def test_init_producer_id_gives_a_new_id_each_time(client, version):
 
 
 @every_version("FindCoordinator")
-def test_find_coordinator_has_groups_and_transactions_but_no_share_groups(sharded, client, version):
+def test_find_coordinator_has_groups_and_transactions_alone(sharded, client, version):
     def find(key_type):
         keys = {"key": "a", "coordinator_keys": ["a", "b"], "key_type": key_type}
         response = client.request("FindCoordinator", version, **keys)
@@ -179,7 +179,7 @@ def test_find_coordinator_has_groups_and_transactions_but_no_share_groups(sharde
         return {(found.error_code, found.node_id, found.port) for found in all_found}
 
     assert find(0) == find(1) == {(wire.NONE, 1, sharded.port)}
-    assert version < 1 or find(2) == {(wire.COORDINATOR_NOT_AVAILABLE, -1, -1)}
+    assert version < 1 or find(2) == {(wire.INVALID_REQUEST, -1, -1)}
 
 
 @every_version("DescribeAcls")

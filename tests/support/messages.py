@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from kafka.protocol.schemas import load_json
 
 from missing_schemas import NOT_SHIPPED, add_newer_fields
+from share_schemas import SHARE_SCHEMAS
 from wire import Reply, pack, uvarint
 
 NO_ID = bytes(16)
@@ -24,8 +25,8 @@ FIXED |= {"uint16": "H", "float64": "d"}
 
 @functools.cache
 def schema(name):
-    if name in NOT_SHIPPED:
-        return {"name": name, **NOT_SHIPPED[name]}
+    if ours := NOT_SHIPPED.get(name) or SHARE_SCHEMAS.get(name):
+        return {"name": name, **ours}
     return add_newer_fields(name, copy.deepcopy(load_json(name)))
 
 

@@ -75,6 +75,13 @@ VERSIONS = {
     "AlterClientQuotas": range(2),
     "DescribeUserScramCredentials": range(1),
     "AlterUserScramCredentials": range(1),
+    "ShareGroupHeartbeat": range(1, 2),
+    "ShareGroupDescribe": range(1, 2),
+    "ShareFetch": range(1, 3),
+    "ShareAcknowledge": range(1, 3),
+    "DescribeShareGroupOffsets": range(2),
+    "AlterShareGroupOffsets": range(1),
+    "DeleteShareGroupOffsets": range(1),
 }
 
 # The default versions of the APIs that most tests give topics' names and no ids.

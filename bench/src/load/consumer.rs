@@ -1,4 +1,5 @@
-//! A consumer that reads its share of a topic's partitions with fetch sessions.
+//! A consumer that reads its share of a topic's partitions with fetch sessions, or that is a member of a
+//! share group.
 
 use anyhow::{Result, ensure};
 use kafka_protocol::ResponseError;
@@ -11,13 +12,11 @@ use super::coordinator::{Coordinator, KeyType};
 use super::cursor::{Cursor, Scratch};
 use super::member::Member;
 use super::routes::Routes;
+use super::share_session::ShareSession;
 use super::worker::StepContext;
-use super::{BACKOFF, MS, Nanos, Shared};
+use super::{BACKOFF, MAX_FETCH_BYTES, MAX_FETCH_WAIT, MS, Nanos, Shared};
 use crate::Settings;
 
-/// The Java consumer's default `fetch.max.wait.ms` and `fetch.max.bytes`.
-const MAX_WAIT: Nanos = 500 * MS;
-const MAX_RESPONSE_BYTES: i32 = 50 << 20;
 const SESSIONS_FROM: i16 = 7;
 
 #[derive(Default)]
@@ -31,6 +30,7 @@ pub(super) struct Consumer {
     pub connections: Vec<Connection<()>>,
     /// The fetch session of each connection, at the same index.
     sessions: Vec<Session>,
+    share_sessions: Vec<ShareSession>,
     scratch: Scratch,
 }
 
@@ -53,7 +53,8 @@ impl Consumer {
         let (settings, of) = (&shared.settings, &shared.subscriptions[subscription]);
         let mut consumer = Self { subscription, topic: of.topic, ..Self::default() };
         if let Some(protocol) = settings.group_protocol {
-            let ask = shared.router.routes().leaders[of.topic][place];
+            let ask =
+                shared.router.routes().leaders[of.topic][place % settings.partitions as usize];
             let coordinator = Coordinator::new(of.group.clone(), KeyType::Group, ask);
             consumer.member =
                 Some(Member::new(coordinator, protocol, &shared.topics[of.topic], settings));
@@ -67,6 +68,9 @@ impl Consumer {
 
     /// Whether the consumer has its fair share of the partitions.
     pub fn is_settled(&self, settings: &Settings) -> bool {
+        if settings.is_share() {
+            return self.member.as_ref().is_some_and(|member| !member.assignment.is_empty());
+        }
         let (partitions, readers) = (settings.partitions as usize, settings.readers() as usize);
         (partitions / readers..=partitions.div_ceil(readers)).contains(&self.cursors.len())
     }
@@ -82,6 +86,7 @@ impl Consumer {
             if self.connections.iter().all(|connection| connection.node != leader) {
                 self.connections.push(Connection::closed(leader));
                 self.sessions.push(Session::default());
+                self.share_sessions.push(ShareSession::default());
             }
         }
         for cursor in &mut self.cursors {
@@ -100,7 +105,9 @@ impl Consumer {
         let Some(member) = &mut self.member else { return Ok(()) };
         member.step(&mut self.cursors, context)?;
         let (assigned, cursors) = (&member.assignment, &mut self.cursors);
-        if cursors.iter().map(|cursor| &cursor.partition).eq(assigned) {
+        if context.shared.settings.is_share()
+            || cursors.iter().map(|cursor| &cursor.partition).eq(assigned)
+        {
             return Ok(());
         }
         let mut unowned = context.shared.subscriptions[self.subscription].unowned();
@@ -114,7 +121,29 @@ impl Consumer {
         Ok(())
     }
 
+    fn step_share(&mut self, context: &mut StepContext) -> Result<()> {
+        let member = self.member.as_ref().expect("the consumer is in a share group");
+        let subscription = &context.shared.subscriptions[self.subscription];
+        for (session, connection) in self.share_sessions.iter_mut().zip(&mut self.connections) {
+            session.step(connection, member, (subscription, &mut self.scratch), context)?;
+        }
+        // No partition is finished before the producers are.
+        if context.now >= context.shared.control.end() {
+            for cursor in subscription.unowned().values_mut() {
+                if cursor.has_delivered_all(context.now)
+                    && !std::mem::replace(&mut cursor.is_finished, true)
+                {
+                    context.shared.control.count_finished_cursor();
+                }
+            }
+        }
+        self.step_member(context)
+    }
+
     pub fn step(&mut self, context: &mut StepContext) -> Result<()> {
+        if context.shared.settings.is_share() {
+            return self.step_share(context);
+        }
         let is_reading =
             context.shared.control.is_reading() && !self.cursors.iter().all(Cursor::is_closed);
         for at in 0..self.connections.len() {
@@ -171,10 +200,10 @@ impl Consumer {
         let topic = FetchTopic::default().with_topic(name.into());
         let topic = (!wanted.is_empty()).then(|| topic.with_partitions(partitions.collect()));
         let mut request = FetchRequest::default()
-            .with_max_wait_ms((MAX_WAIT.min(context.shared.request_timeout / 2) / MS) as i32)
+            .with_max_wait_ms((MAX_FETCH_WAIT.min(context.shared.request_timeout / 2) / MS) as i32)
             .with_min_bytes(1)
             .with_isolation_level(context.shared.settings.transaction_interval_ms.is_some().into())
-            .with_max_bytes(MAX_RESPONSE_BYTES)
+            .with_max_bytes(MAX_FETCH_BYTES)
             .with_topics(topic.into_iter().collect());
         if version >= SESSIONS_FROM {
             (request.session_id, request.session_epoch) = (session.id, session.epoch);

@@ -1,5 +1,5 @@
 //! The load generator. It runs one pinned thread for each CPU, and the threads share no client and
-//! take no lock except in a rebalance.
+//! take no lock except in a rebalance, or to check a share group's records.
 
 mod accumulator;
 mod batch;
@@ -18,6 +18,7 @@ mod record;
 mod routes;
 mod run_control;
 mod setup;
+mod share_session;
 mod socket;
 mod transaction;
 mod worker;
@@ -50,6 +51,9 @@ pub(crate) const MS: Nanos = 1_000_000;
 pub(crate) const CLIENT_ID: &str = "penstock-bench";
 /// The wait before a failed request or connection is retried.
 const BACKOFF: Nanos = 50 * MS;
+/// The Java consumer's default `fetch.max.wait.ms` and `fetch.max.bytes`.
+const MAX_FETCH_WAIT: Nanos = 500 * MS;
+const MAX_FETCH_BYTES: i32 = 50 << 20;
 /// The delay before a run's clock starts, which gives the threads time to start.
 pub(crate) const START_DELAY: Duration = Duration::from_millis(20);
 /// The shortest time without progress after which a run fails, once its writes should have ended.
@@ -152,9 +156,10 @@ impl Load {
     /// Waits until every partition has a consumer and every consumer its share, so that a run does
     /// not measure how its groups form.
     fn await_assignments(&mut self, consumers: u64) -> Result<()> {
-        let started = Instant::now();
+        let (started, is_share) = (Instant::now(), self.shared.settings.is_share());
+        let lacks_owners = |it: &Subscription| !is_share && !it.unowned().is_empty();
         while self.poll()?.settled_consumers < consumers
-            || self.shared.subscriptions.iter().any(|it| !it.unowned().is_empty())
+            || self.shared.subscriptions.iter().any(lacks_owners)
         {
             penstock_host::check_interrupt()?;
             ensure!(
@@ -246,6 +251,10 @@ impl Load {
                     committed.entry(group.clone()).or_default().insert(id, cursor.committed);
                 }
             }
+        }
+        if self.shared.settings.is_share() {
+            // A share group promises no order.
+            tally.reordered = 0;
         }
         let meters: Vec<_> = workers.into_iter().map(|worker| worker.meter).collect();
         // Producers that were stopped early have written records that are not acknowledged yet.

@@ -52,7 +52,7 @@ pub(crate) fn assemble(
         command: Some(crate::page::this_command()),
         setup: None,
         transactions: settings.transaction_interval_ms.map(|_| sum.transactions),
-        offset_commits: settings.group_protocol.map(|_| sum.offset_commits),
+        offset_commits: settings.commit_interval_ms.map(|_| sum.offset_commits),
         throttled: Some(Throttling { produce: sum.produce_throttle, fetch: sum.fetch_throttle }),
         settings,
         host: Host::this(),

@@ -96,6 +96,7 @@ fn consumers(run: &Run) -> Option<String> {
         let protocol = format!("{protocol:?}").to_lowercase();
         format!("in groups by the {protocol} protocol, a commit every {ms} ms")
     });
+    let group = group.or(settings.is_share().then(|| "in share groups".into()));
     let isolation = settings.transaction_interval_ms.map(|_| "read_committed".to_string());
     group.into_iter().chain(isolation).reduce(|left, right| format!("{left}, {right}"))
 }

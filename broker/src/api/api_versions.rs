@@ -13,6 +13,13 @@ use crate::api::prelude::*;
 /// Tools take the broker's release from this feature. The level is Kafka's for 3.9.
 pub(super) const METADATA_VERSION: (&str, i16) = ("metadata.version", 21);
 
+/// Kafka's feature for share groups, which in Penstock follows the cluster's feature level.
+pub(super) const SHARE_FEATURE: &str = "share.version";
+
+pub(super) fn share_version(level: FeatureLevel) -> i16 {
+    penstock_coordinator::share::require_level(level).is_ok().into()
+}
+
 /// A node without an HTTP listener has nowhere to serve clients' metrics, and so asks for none.
 fn served(call: &Call) -> ApiVersionsResponse {
     let config = &call.ctx.node.config;
@@ -59,12 +66,13 @@ fn check(request: &ApiVersionsRequest, call: &Call) -> Result<(), ErrorCode> {
 }
 
 /// A feature's name, its lowest and highest supported levels, and its level in the cluster.
-fn features(image: &Image) -> [(&'static str, i16, i16, i16); 3] {
+fn features(image: &Image) -> [(&'static str, i16, i16, i16); 4] {
     let (name, kafkas) = METADATA_VERSION;
     let (oldest, newest) = (FeatureLevel::OLDEST.0.into(), FeatureLevel::NEWEST.0.into());
     [
         (name, kafkas, kafkas, kafkas),
         (LEVEL_FEATURE, oldest, newest, image.level.0.into()),
+        (SHARE_FEATURE, 0, 1, share_version(image.level)),
         (TRANSACTION_FEATURE, 0, TRANSACTION_V2.into(), image.transaction_version().into()),
     ]
 }

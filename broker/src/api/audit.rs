@@ -229,11 +229,18 @@ pub(super) fn of_partition(
 }
 
 pub(super) fn of_coordinator(request: &CoordinatorRequest) -> Vec<Described> {
-    use penstock_coordinator::Request::{Delete, DeleteOffsets};
+    use penstock_coordinator::Request::{Delete, DeleteOffsets, Share};
+    use penstock_coordinator::share;
     let (group, action, detail) = match request {
         CoordinatorRequest::Group(group, Delete) => (group, "DeleteGroups", None),
         CoordinatorRequest::Group(group, DeleteOffsets(all)) => {
             (group, "OffsetDelete", Some(format!("partitions {}", all.len())))
+        }
+        CoordinatorRequest::Group(group, Share(share::Request::AlterOffsets(all))) => {
+            (group, "AlterShareGroupOffsets", Some(format!("partitions {}", all.len())))
+        }
+        CoordinatorRequest::Group(group, Share(share::Request::DeleteOffsets(all))) => {
+            (group, "DeleteShareGroupOffsets", Some(format!("topics {}", all.len())))
         }
         _ => return Vec::new(),
     };

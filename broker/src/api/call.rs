@@ -13,6 +13,7 @@ use penstock_security::sasl::SaslStep;
 use super::Gather;
 use super::old_versions::OldVersion;
 use super::produce::ProduceState;
+use super::share_call::ShareCall;
 use crate::context::{AuthHelper, Context, RequestContext};
 use crate::message::ReplyTo;
 
@@ -45,6 +46,7 @@ pub(crate) enum Step {
     Sasl(SaslInput),
     Produce(ProduceState),
     Fetch(Box<FetchRequest>),
+    Share(Box<ShareCall>),
     Gather(Gather),
 }
 

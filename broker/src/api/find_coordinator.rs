@@ -16,7 +16,10 @@ impl Handler for FindCoordinatorRequest {
         let kind = match self.key_type {
             0 => CoordinatorType::Group,
             1 => CoordinatorType::Transaction,
-            _ => return respond(keys, Err(unavailable("Penstock has no share groups")), call),
+            _ => {
+                let cause = "only groups and transactions have coordinators; a share group's own stores its state";
+                return respond(keys, Err(ErrorCode::InvalidRequest.because(cause)), call);
+            }
         };
         // Only a client that is authorized for some key causes the internal topic to be created.
         if !keys.iter().any(|key| call.auth().may(Operation::Describe, resource(kind, key))) {

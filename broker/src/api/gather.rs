@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::ApiKey;
 use penstock_controller::{Outcome, Request, Response};
 use penstock_coordinator::Reply;
-use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
+use penstock_core::{ApiError, ErrorCode, Millis, Offset, PartitionId};
 
 use super::audit::{self, PendingChanges};
 use super::{Call, Step};
@@ -240,6 +240,22 @@ pub(super) fn ask_leaders(
     };
     let parts = rpcs.into_iter().map(|it| it.map(|(partition, rpc)| Part::Rpc(partition, rpc)));
     Step::Gather(Gather::new(parts, Stage::Replication, serial, then))
+}
+
+/// Asks the leaders of partitions, on any node, for their high watermarks.
+pub(super) fn ask_high_watermarks(
+    ids: Vec<PartitionId>,
+    then: impl FnOnce(&mut Call, Vec<Result<Offset, ErrorCode>>) -> Step + 'static,
+) -> Step {
+    let ask = |ids: Vec<PartitionId>, then| {
+        let offset = |response| match response {
+            ShardResponse::Rpc(_, Ok(RpcResponse::HighWatermark(offset))) => Some(Ok(offset)),
+            _ => Some(Err(ErrorCode::LeaderNotAvailable)),
+        };
+        let parts = ids.into_iter().map(|id| Ok(Part::Rpc(id, Rpc::HighWatermark)));
+        Step::Gather(Gather::new(parts, Stage::CrossCore, offset, then))
+    };
+    ask_in_pieces(ids.into_iter(), Vec::new(), ask, Box::new(then))
 }
 
 /// Asks the active controller. `timeout_ms` is that of the client's request.

@@ -35,6 +35,8 @@ mod prelude;
 pub(crate) mod produce;
 mod raft_voters;
 mod settings_in_force;
+pub(crate) mod share;
+mod share_call;
 mod snapshot;
 mod telemetry;
 #[cfg(test)]
@@ -119,8 +121,15 @@ const APIS: &[Api] = &[
     api::<PushTelemetryRequest>(),
     api::<ListConfigResourcesRequest>(),
     api::<DescribeTopicPartitionsRequest>(),
+    api::<ShareGroupHeartbeatRequest>(),
+    api::<ShareGroupDescribeRequest>(),
+    api::<ShareFetchRequest>(),
+    api::<ShareAcknowledgeRequest>(),
     api::<AddRaftVoterRequest>(),
     api::<RemoveRaftVoterRequest>(),
+    api::<DescribeShareGroupOffsetsRequest>(),
+    api::<AlterShareGroupOffsetsRequest>(),
+    api::<DeleteShareGroupOffsetsRequest>(),
 ];
 
 /// An API is served from the oldest version that the codec knows, and in its [`old_versions`].

@@ -13,7 +13,7 @@ use penstock_config::TopicConfig;
 use penstock_core::Millis;
 use penstock_core::batch::{Batch, BatchError, Header, LogValidator, RecordFault, Sequenced};
 use penstock_core::protocol::INTERNAL_TOPICS;
-use penstock_protocol::fetch_response::CurrentLeader;
+use penstock_protocol::CurrentLeader;
 use smallvec::SmallVec;
 
 use crate::api::prelude::*;

@@ -7,7 +7,7 @@ use penstock_controller::Request;
 use penstock_core::metadata::{FeatureLevel, Image};
 use penstock_core::protocol::{LEVEL_FEATURE, TRANSACTION_FEATURE, TRANSACTION_V2};
 
-use super::api_versions::METADATA_VERSION;
+use super::api_versions::{METADATA_VERSION, SHARE_FEATURE, share_version};
 use super::ask_controller;
 use crate::api::prelude::*;
 
@@ -18,6 +18,7 @@ const UPGRADE_TYPES: std::ops::RangeInclusive<i8> = UPGRADE..=3;
 #[derive(Default)]
 struct Wanted {
     level: Option<FeatureLevel>,
+    share_version: Option<i16>,
     /// The `transaction.version`, and whether it may be lower than the present one.
     transaction_version: Option<(u8, bool)>,
 }
@@ -68,6 +69,7 @@ fn read(updates: &[FeatureUpdateKey]) -> Outcome<Wanted> {
                 let level = within(FeatureLevel::OLDEST.0, FeatureLevel::NEWEST.0)?;
                 wanted.level.replace(FeatureLevel(level)).is_some()
             }
+            SHARE_FEATURE => wanted.share_version.replace(level).is_some(),
             TRANSACTION_FEATURE => {
                 let allows_downgrade = update.allow_downgrade || update.upgrade_type != UPGRADE;
                 let version = within(0, TRANSACTION_V2)?;
@@ -86,8 +88,13 @@ fn read(updates: &[FeatureUpdateKey]) -> Outcome<Wanted> {
 /// The one request to the controller that does what is wanted, or `None` if nothing is to change.
 fn request(wanted: Wanted, validate_only: bool, image: &Image) -> Outcome<Option<Request>> {
     let raise = wanted.level.map(|level| Request::RaiseLevel { level, validate_only });
-    let Some((version, allows_downgrade)) = wanted.transaction_version else { return Ok(raise) };
     let level = wanted.level.unwrap_or(image.level);
+    if wanted.share_version.is_some_and(|version| version != share_version(level)) {
+        return refuse(format!(
+            "{SHARE_FEATURE} follows {LEVEL_FEATURE}: it is 0 at level 1, and 1 from level 2 on."
+        ));
+    }
+    let Some((version, allows_downgrade)) = wanted.transaction_version else { return Ok(raise) };
     if level == image.level && image.serves_transactions_v2() {
         Ok(Some(Request::SetTransactionVersion { version, allows_downgrade, validate_only }))
     } else if level < image.level

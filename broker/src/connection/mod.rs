@@ -11,13 +11,14 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use kafka_protocol::messages::{ApiKey, FetchRequest};
+use kafka_protocol::messages::ApiKey;
 use penstock_core::access::{Operation, QuotaType};
 use penstock_core::{ErrorCode, Millis};
 use penstock_protocol::{ConnectionId, ReadInterest};
 
 use crate::api::fetch::{ConnectionFetches, replica_id};
 use crate::api::produce::ProduceState;
+use crate::api::share::ShareFetches;
 use crate::api::{self, Call, DelayedClose, Gather, SaslInput, Step};
 use crate::context::{AuthHelper, CLUSTER, ConnectionQuota, Context, RequestContext};
 use crate::message::{Recipient, ReplyTo, ShardResponse};
@@ -58,6 +59,7 @@ pub(crate) struct Connection {
     held: Option<(Bytes, Micros)>,
     unsent: Unsent,
     fetches: ConnectionFetches,
+    shares: ShareFetches,
     /// The connection's last fetch was a follower's.
     is_follower: bool,
     was_muted: bool,
@@ -79,8 +81,9 @@ enum State {
     Ready(Bytes),
     Produce(ProduceState),
     /// A fetch that waits until the earlier use of its quota has been paid for.
-    Throttled(Box<FetchRequest>),
+    Throttled(Box<Step>),
     Fetch,
+    Share,
     Gather(Gather),
     /// The connection closes, for this reason, when the request reaches the front.
     Fault(String),
@@ -121,6 +124,7 @@ impl Connection {
             held: None,
             unsent: Unsent::default(),
             fetches: ConnectionFetches::new(connection_number, Default::default()),
+            shares: ShareFetches::default(),
             is_follower: false,
             was_muted: false,
             was_redirected_blindly: false,
@@ -156,6 +160,9 @@ impl Connection {
                 ReadInterest::Muted
             }
             Some(InFlight { state: State::Fetch, .. }) if self.fetches.deadline().is_some() => {
+                ReadInterest::Polling
+            }
+            Some(InFlight { state: State::Share, .. }) if self.shares.deadline().is_some() => {
                 ReadInterest::Polling
             }
             Some(last) if last.state.awaits_coordinator() => ReadInterest::Polling,
@@ -280,7 +287,20 @@ impl Connection {
                 if replica_id(&request, call.header.version) < 0
                     && self.quota.join(QuotaType::FetchedBytes, &call.client, call.ctx) =>
             {
-                State::Throttled(request)
+                State::Throttled(Box::new(Step::Fetch(request)))
+            }
+            Step::Share(share)
+                if share.limits.is_some()
+                    && self.quota.join(QuotaType::FetchedBytes, &call.client, call.ctx) =>
+            {
+                State::Throttled(Box::new(Step::Share(share)))
+            }
+            Step::Share(share) => {
+                match self.shares.start(*share, self.connection_number, &mut self.quota, &mut call)
+                {
+                    Some(rejection) => self.begin(rejection, call),
+                    None => State::Share,
+                }
             }
             Step::Fetch(request) => {
                 let rejection = self.fetches.start(*request, &mut self.quota, &mut call);
@@ -316,6 +336,9 @@ impl Connection {
         if let ShardResponse::Fetched(fetched) = response {
             return self.fetches.handle_response(reply_to, fetched, ctx);
         }
+        if let ShardResponse::Share(id, response) = response {
+            return self.shares.handle_response(reply_to, id, response, ctx);
+        }
         let pending = self.requests.get_mut((reply_to.request - self.first) as usize);
         match pending.expect("a request stays until all its responses are in") {
             InFlight { state: State::Produce(produce), stopwatch, .. } => {
@@ -332,6 +355,7 @@ impl Connection {
         let request = match self.requests.front() {
             Some(InFlight { state: State::DelayedClose(close), .. }) => Some(close.at_ms),
             Some(InFlight { state: State::Lingering(until_ms), .. }) => Some(*until_ms),
+            Some(InFlight { state: State::Share, .. }) => self.shares.deadline(),
             _ => self.fetches.deadline(),
         };
         request.into_iter().chain(self.quota.deadline()).min()
@@ -368,11 +392,12 @@ impl Connection {
         Ok(None)
     }
 
-    fn is_first_ready(&mut self, ctx: &Context) -> bool {
+    fn is_first_ready(&mut self, ctx: &mut Context) -> bool {
         self.requests.front().is_some_and(|first| match &first.state {
             State::Ready(_) | State::Fault(_) => true,
             State::Produce(produce) => produce.is_complete(),
             State::Fetch => self.fetches.is_ready(self.held.is_some(), ctx),
+            State::Share => self.shares.is_ready(self.held.is_some(), ctx),
             State::Gather(gather) => gather.is_complete(),
             State::Throttled(_) => self.quota.deadline().is_none(),
             State::DelayedClose(close) => close.at_ms <= ctx.now.steady_ms,
@@ -411,9 +436,14 @@ impl Connection {
                 };
                 step
             }
-            State::Throttled(request) => Step::Fetch(request),
-            State::Fetch => {
-                let bytes = self.fetches.respond(&mut self.quota, &mut stopwatch, &mut call);
+            State::Throttled(step) => *step,
+            State::Fetch | State::Share => {
+                let bytes = match state {
+                    State::Fetch => {
+                        self.fetches.respond(&mut self.quota, &mut stopwatch, &mut call)
+                    }
+                    _ => self.shares.respond(&mut self.quota, &mut stopwatch, &mut call),
+                };
                 self.usage.count(bytes, ctx);
                 ctx.request_time.count(bytes);
                 self.charge_fetch(bytes, ctx);

@@ -12,8 +12,10 @@ use penstock_protocol::ConnectionId;
 
 use super::{Connection, SaslSession, Unsent};
 use crate::api::fetch::{ConnectionFetches, Session};
+use crate::api::share::{ShareFetches, ShareSession};
 use crate::context::{Context, RequestContext};
 use crate::load::{self, Load, REQUEST, Work, percent};
+use crate::message::Recipient;
 use crate::metrics::Micros;
 use crate::node::ConnectionNumber;
 use crate::outbox::Asked;
@@ -63,6 +65,7 @@ pub struct MovedConnection {
     held: Option<(Bytes, Micros)>,
     unsent: Unsent,
     session: Session,
+    share_session: Option<Box<ShareSession>>,
     was_redirected_blindly: bool,
     home: Option<ShardId>,
 }
@@ -169,6 +172,9 @@ impl Connection {
             held: self.held,
             unsent: self.unsent,
             session: self.fetches.suspend(self.id, ctx),
+            share_session: self
+                .shares
+                .suspend(ctx.out.reply_to(Recipient::Connection(self.id), 0), ctx),
             was_redirected_blindly: self.was_redirected_blindly,
             home: self.usage.home(),
         }
@@ -190,6 +196,7 @@ impl Connection {
             held: moved.held,
             unsent: moved.unsent,
             fetches: ConnectionFetches::new(moved.number, moved.session),
+            shares: ShareFetches::new(moved.share_session),
             was_redirected_blindly: moved.was_redirected_blindly,
             usage,
             ..Self::new(id, moved.listener, moved.peer, moved.number, ctx)

@@ -10,6 +10,7 @@ use penstock_protocol::{ConnectionId, ReadInterest};
 
 use super::{Connection, MovedConnection};
 use crate::context::{Context, Warning};
+use crate::message::Recipient;
 use crate::node::ConnectionNumber;
 use crate::view::ShardId;
 
@@ -82,6 +83,7 @@ impl Connections {
         let Some(Entry { mut connection, timer, .. }) = self.entries.remove(&id) else { return };
         timer.map(|due| self.timers.remove(&(due, id)));
         connection.fetches.end_session(id, ctx);
+        connection.shares.end_session(ctx.out.reply_to(Recipient::Connection(id), 0), ctx);
         connection.unsent.sent(&connection.client, ctx);
         let Some(fault) = fault else { return };
         report_fault(connection.peer, fault, ctx);

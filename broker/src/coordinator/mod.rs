@@ -46,6 +46,9 @@ fn needs_min_isr(request: &CoordinatorRequest) -> bool {
     use CoordinatorRequest::{Group, Transaction};
     use Request::{Commit, TxnOffsetCommit, WriteTxnMarker};
     match request {
+        Group(_, Request::Share(it)) => {
+            matches!(it, penstock_coordinator::share::Request::State(..))
+        }
         Group(_, it) => matches!(it, Commit { .. } | TxnOffsetCommit { .. } | WriteTxnMarker(_)),
         Transaction(_, it) => it.is_change(),
     }

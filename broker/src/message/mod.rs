@@ -4,6 +4,7 @@ mod job;
 mod moves;
 mod partition;
 mod rpc;
+mod share;
 
 use std::any::Any;
 use std::path::{Path, PathBuf};
@@ -22,6 +23,7 @@ pub(crate) use job::{JobResult, Removal, ReplicaJobResult};
 pub(crate) use moves::{Move, MoveMessage};
 pub(crate) use partition::*;
 pub(crate) use rpc::{Rpc, RpcOutcome, RpcResponse};
+pub(crate) use share::{Acquire, ShareRequest, ShareResponse};
 
 slotmap::new_key_type! {
     /// A replica's key in its shard's table.
@@ -80,12 +82,15 @@ pub(crate) enum Recipient {
     Verification(Slot),
     /// A replica that has asked another replica about damage or compaction.
     Repair(Slot),
+    /// The share partition with this key in a replica.
+    SharePartition(Slot, u32),
 }
 
 pub(crate) enum ShardResponse {
     Appended(Result<Appended, ApiError>),
     Fetched(Fetched),
     Query(QueryOutcome),
+    Share(PartitionId, ShareResponse),
     Coordinator(Box<penstock_coordinator::Reply>),
     Controller(Box<Outcome<Response>>),
     /// The outcome of the RPC with this number.

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 
+use penstock_coordinator::share::ShareMember;
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Batch;
 use penstock_core::{BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
@@ -12,6 +13,7 @@ use penstock_replication::{FetchPosition, RepairRequest, RepairResponse};
 use penstock_storage::log::{Slice, TimestampAndOffset};
 use penstock_storage::transactions::OpenTxn;
 
+use super::ShareRequest;
 use crate::metrics::AppendTimings;
 use crate::node::ConnectionNumber;
 
@@ -21,6 +23,7 @@ pub(crate) enum PartitionRequest {
     Read(Read),
     /// Ends the sender's watch, and gets no response.
     Unwatch,
+    Share(Arc<ShareMember>, ShareRequest),
     Offset(OffsetQuery),
     /// Deletes the records below an offset, or below the high watermark if none is given.
     DeleteRecords {

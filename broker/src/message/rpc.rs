@@ -1,9 +1,10 @@
 //! The requests that brokers send each other, apart from a follower's Fetch.
 
+use penstock_coordinator::share::{ShareState, StateEpoch, StateRequest};
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
-use penstock_core::{ErrorCode, NodeId, PartitionId};
+use penstock_core::{ErrorCode, NodeId, Offset, PartitionId};
 use penstock_replication::{RepairRequest, RepairResponse};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,10 @@ pub(crate) enum Rpc {
     AddToTxn(String, ProducerIdAndEpoch, PartitionId, u64),
     /// As `WriteMarker`, for an operator's marker of transactions v2, which must bump the epoch.
     WriteBumpingMarker(Marker),
+    /// Asks the coordinator of a share group to read or write the group's state in a partition.
+    ShareState(String, PartitionId, StateRequest),
+    /// Asks a leader for its high watermark.
+    HighWatermark,
 }
 
 impl Rpc {
@@ -44,9 +49,11 @@ impl Rpc {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum RpcResponse {
-    /// A transaction's serial, or 0 for a marker.
+    /// A transaction's serial, or 0 for any other success that has no value.
     Serial(u64),
     Repair(Box<RepairResponse>),
+    ShareState(StateEpoch, Option<ShareState>),
+    HighWatermark(Offset),
 }
 
 pub(crate) type RpcOutcome = Result<RpcResponse, ErrorCode>;

@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use kafka_protocol::messages::ApiKey;
+use penstock_coordinator::share::ShareCounts;
 use penstock_core::{ErrorCode, Millis, TopicId};
+use penstock_storage::log::Slice;
 
 pub use histogram::Histogram;
 pub use stopwatch::Stage;
@@ -101,6 +103,7 @@ pub struct Counts {
     forgotten_topics: TopicCounts,
     pub clients: HashMap<Box<[u8]>, ClientCounts>,
     pub events: Events,
+    pub shares: ShareCounts,
     next_client_sweep_ms: Millis,
 }
 
@@ -122,6 +125,14 @@ impl std::ops::AddAssign for Served {
     fn add_assign(&mut self, other: Self) {
         self.requests = self.requests.saturating_add(other.requests);
         self.time_us = self.time_us.saturating_add(other.time_us);
+    }
+}
+
+impl FetchedBytes {
+    pub(crate) fn of(slice: &Slice) -> Self {
+        let size = slice.records.size() as u64;
+        let disk = size.min(slice.disk_bytes.into());
+        Self { cache: size - disk, disk }
     }
 }
 
@@ -235,6 +246,7 @@ impl Counts {
         for (id, theirs) in &other.clients {
             self.clients.entry(id.clone()).or_default().fetched += theirs.fetched;
         }
+        self.shares += other.shares;
         let (mine, theirs) = (&mut self.events, other.events);
         mine.turns += theirs.turns;
         mine.cross_core_messages += theirs.cross_core_messages;

@@ -16,6 +16,7 @@ mod read;
 mod reassignment;
 mod repair;
 mod scrub;
+mod share;
 mod storage;
 mod table;
 #[cfg(test)]
@@ -95,6 +96,7 @@ pub(crate) struct Replica {
     /// The bytes that this shard's own connections have read since the replica's work was counted.
     read_bytes: usize,
     consumed: Option<Consumed>,
+    shares: Option<Box<share::SharePartitions>>,
     compacting: Option<cleanup::Compacting>,
     inquiry: Option<Box<expiry::Inquiry>>,
     /// How far another replica needs this log to be compacted.
@@ -166,6 +168,7 @@ impl Replica {
             tell_followers_at: None,
             read_bytes: 0,
             consumed: None,
+            shares: None,
             compacting: None,
             inquiry: None,
             compaction_wanted_to: Offset(0),
@@ -258,6 +261,7 @@ impl Replica {
         self.storage.log_mut().into_iter().for_each(|log| log.keep_in_memory_from(None));
         self.reject_replicating(|_| true, code, ctx);
         self.reject_unwritten(code, ctx);
+        self.end_shares(code, ctx);
         let deletions = match std::mem::replace(&mut self.role, Role::None) {
             Role::Leader(leader) => leader.deletions,
             _ => Vec::new(),
@@ -334,6 +338,10 @@ impl Replica {
                 self.watches.remove(&reply_to.address);
                 return false;
             }
+            PartitionRequest::Share(member, request) => {
+                self.share_request(reply_to, member, request, ctx);
+                return true;
+            }
             PartitionRequest::Reverify(offset) => {
                 self.storage.log_mut().into_iter().for_each(|log| log.mark_unverified(offset));
                 return true;
@@ -407,6 +415,7 @@ impl Replica {
         self.advance_late_io(ctx);
         self.start_write(ctx);
         self.advance_leader(ctx);
+        self.advance_shares(ctx);
         self.answer_waiting_reads(ctx);
         self.count_producers(ctx);
         if let Some(log) = self.storage.log_mut() {
@@ -433,6 +442,7 @@ impl Replica {
             .chain([
                 self.tell_followers_at,
                 self.answer_reads_at,
+                self.shares.as_ref().and_then(|shares| shares.due_ms),
                 self.scrub_deadline(),
                 self.repair_deadline(),
                 self.future_deadline(),

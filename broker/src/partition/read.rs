@@ -129,19 +129,12 @@ impl Replica {
                 Ok(Slice::left_out())
             }
             Ok(Some(mut request)) => {
+                request.below =
+                    match self.decided_end(request.offset, request.below, watch.read.isolation) {
+                        Ok(below) => below,
+                        Err(code) => return respond(watch.reply_to, Fetched::error(code), ctx),
+                    };
                 let log = self.storage.log_mut().expect("a log that is read is open");
-                let undecided = log.undecided().iter().find(|range| range.end > request.offset);
-                match undecided
-                    .filter(|_| watch.read.isolation == IsolationLevel::ReadCommitted)
-                    .cloned()
-                {
-                    Some(range) if range.start <= request.offset => {
-                        let rejection = Fetched::error(self.damage_error(range.end + -1));
-                        return respond(watch.reply_to, rejection, ctx);
-                    }
-                    Some(range) => request.below = request.below.min(range.start),
-                    None => {}
-                }
                 match log.read(request, self.config.index_interval_bytes, ctx.now.wall_ms) {
                     log::Read::Ready(slice) => Ok(slice),
                     other => return self.offload_read(watch, request, other, ctx),
@@ -152,6 +145,43 @@ impl Replica {
             }
         };
         self.respond_to_read(watch, fetched, ctx);
+    }
+
+    /// Where a read from `offset` must stop, at or before `below`. A `read_committed` reader stops at
+    /// damage that may hide the end of a transaction.
+    #[inline]
+    pub(super) fn decided_end(
+        &self,
+        offset: Offset,
+        below: Offset,
+        isolation: IsolationLevel,
+    ) -> Result<Offset, ErrorCode> {
+        let log = self.log().filter(|_| isolation == IsolationLevel::ReadCommitted);
+        match log.and_then(|log| log.undecided().iter().find(|range| range.end > offset)) {
+            Some(range) if range.start <= offset => Err(self.damage_error(range.end + -1)),
+            Some(range) => Ok(below.min(range.start)),
+            None => Ok(below),
+        }
+    }
+
+    /// Reads for a share partition. Unless the records are cached, the response goes to `reply_to`.
+    pub(super) fn read_cached(
+        &mut self,
+        reply_to: ReplyTo,
+        read: Read,
+        request: ReadRequest,
+        ctx: &mut Context,
+    ) -> Option<Slice> {
+        let log = self.storage.log_mut().expect("a log that is read is open");
+        match log.read(request, self.config.index_interval_bytes, ctx.now.wall_ms) {
+            log::Read::Ready(slice) => Some(slice),
+            other => {
+                let watch =
+                    Watch { reply_to, read, state: State::Answered, unanswered_since: None };
+                self.offload_read(watch, request, other, ctx);
+                None
+            }
+        }
     }
 
     /// Hands a read to a worker thread, unless the read has met damage or late I/O.
@@ -381,21 +411,13 @@ impl Replica {
                 return self.read_failed(&error, ctx);
             }
         };
-        let (reader, wall_ms) = (read.reader, ctx.now.wall_ms);
-        let (log, drops_behind) = (self.storage.log_mut(), ctx.node.config.has_backfill_protection);
-        let job = log.and_then(|log| log.record_read(reader, &mut slice, drops_behind, wall_ms));
-        self.start_read_ahead(job, ctx);
+        self.record_read(&read, &mut slice, ctx);
         let cold_us = match watch.state {
             State::Cold(_, since) => ctx.now_us.saturating_sub(since) as u32,
             _ => 0,
         };
         let size = slice.records.size();
         self.read_bytes += if reply_to.address.shard == ctx.out.shard { size } else { 0 };
-        if size > 0 && read.follower.is_none() && reader != 0 {
-            let (offset, bytes) = self.consumed.map_or((Offset(0), 0), |it| (it.offset, it.bytes));
-            let (offset, bytes) = (offset.max(read.position.offset), bytes + size as u64);
-            self.consumed = Some(Consumed { offset, bytes, wall_ms });
-        }
         if let Some(rate) = self.throttled_rate(&read, ctx) {
             ctx.node.leader_throttle.spend(size, rate, ctx.now.steady_ms);
         }
@@ -409,6 +431,20 @@ impl Replica {
         }
         let fetched = Fetched { is_watched, cold_us, ..self.fetched(&read, Some(slice)) };
         respond(reply_to, fetched, ctx);
+    }
+
+    /// Notes that a slice goes to its reader, and reads ahead if the reader lags.
+    #[inline]
+    pub(super) fn record_read(&mut self, read: &Read, slice: &mut Slice, ctx: &mut Context) {
+        let (reader, wall_ms, size) = (read.reader, ctx.now.wall_ms, slice.records.size());
+        let (log, drops_behind) = (self.storage.log_mut(), ctx.node.config.has_backfill_protection);
+        let job = log.and_then(|log| log.record_read(reader, slice, drops_behind, wall_ms));
+        self.start_read_ahead(job, ctx);
+        if size > 0 && read.follower.is_none() && reader != 0 {
+            let (offset, bytes) = self.consumed.map_or((Offset(0), 0), |it| (it.offset, it.bytes));
+            let (offset, bytes) = (offset.max(read.position.offset), bytes + size as u64);
+            self.consumed = Some(Consumed { offset, bytes, wall_ms });
+        }
     }
 
     #[inline]

@@ -3,10 +3,11 @@
 //! no key.
 
 use bytes::Bytes;
+use penstock_coordinator::share::{ShareState, StateEpoch};
 use penstock_core::metadata::format::TaggedFields;
-use penstock_core::{ErrorCode, PartitionId};
+use penstock_core::{ErrorCode, Offset, PartitionId};
 use penstock_protocol::frame::{self, PREFIX_BYTES};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::message::{Rpc, RpcOutcome, RpcResponse};
 
@@ -16,6 +17,15 @@ const KEY: [u8; 2] = API_KEY.to_be_bytes();
 const TRANSACTIONS: [u8; 2] = 1i16.to_be_bytes();
 /// The version of repair RPCs, which end with tagged fields.
 const REPAIRS: [u8; 2] = 2i16.to_be_bytes();
+/// The version of share groups' RPCs, which need feature level 2 and end with tagged fields.
+const SHARES: [u8; 2] = 3i16.to_be_bytes();
+
+/// A response in the version of share groups.
+#[derive(Serialize, Deserialize)]
+enum ShareValue {
+    State(StateEpoch, Option<ShareState>),
+    HighWatermark(Offset),
+}
 
 pub(crate) fn is_request(frame: &[u8]) -> bool {
     frame.starts_with(&KEY)
@@ -30,19 +40,25 @@ fn frame(key: &[u8], version: [u8; 2], value: &impl Serialize) -> Bytes {
 pub(super) fn request(number: u64, partition: PartitionId, rpc: &Rpc) -> Bytes {
     match rpc {
         Rpc::Repair(..) => frame(&KEY, REPAIRS, &(number, partition, rpc, TaggedFields::default())),
+        Rpc::ShareState(..) | Rpc::HighWatermark => {
+            frame(&KEY, SHARES, &(number, partition, rpc, TaggedFields::default()))
+        }
         _ => frame(&KEY, TRANSACTIONS, &(number, partition, rpc)),
     }
 }
 
 pub(super) fn read_request(frame: &[u8]) -> Option<(u64, PartitionId, Rpc)> {
     match frame.strip_prefix(&KEY)?.split_first_chunk()? {
-        (&(TRANSACTIONS | REPAIRS), body) => postcard::from_bytes(body).ok(),
+        (&(TRANSACTIONS | REPAIRS | SHARES), body) => postcard::from_bytes(body).ok(),
         _ => None,
     }
 }
 
 pub(super) fn response(number: u64, outcome: RpcOutcome) -> Bytes {
+    let share = |value| frame(&[], SHARES, &(number, value, TaggedFields::default()));
     let serial = match outcome {
+        Ok(RpcResponse::ShareState(epoch, state)) => return share(ShareValue::State(epoch, state)),
+        Ok(RpcResponse::HighWatermark(offset)) => return share(ShareValue::HighWatermark(offset)),
         Ok(RpcResponse::Repair(response)) => {
             return frame(&[], REPAIRS, &(number, response, TaggedFields::default()));
         }
@@ -58,6 +74,14 @@ pub(super) fn read_response(frame: &[u8]) -> Option<(u64, RpcOutcome)> {
             let (number, serial): (_, Result<_, ErrorCode>) = postcard::from_bytes(body).ok()?;
             Some((number, serial.map(RpcResponse::Serial)))
         }
+        (&SHARES, body) => {
+            let (number, value) = postcard::from_bytes(body).ok()?;
+            let response = match value {
+                ShareValue::State(epoch, state) => RpcResponse::ShareState(epoch, state),
+                ShareValue::HighWatermark(offset) => RpcResponse::HighWatermark(offset),
+            };
+            Some((number, Ok(response)))
+        }
         (&REPAIRS, body) => {
             let (number, response) = postcard::from_bytes(body).ok()?;
             Some((number, Ok(RpcResponse::Repair(response))))
@@ -68,6 +92,7 @@ pub(super) fn read_response(frame: &[u8]) -> Option<(u64, RpcOutcome)> {
 
 #[cfg(test)]
 mod tests {
+    use penstock_coordinator::share::StateRequest;
     use penstock_coordinator::transactions::ProducerIdAndEpoch;
     use penstock_core::{LeaderEpoch, NodeId, Offset, ProducerId, TopicId, Uuid};
     use penstock_replication::{RangeStatus, RepairRequest, RepairResponse};
@@ -75,6 +100,14 @@ mod tests {
     use super::*;
 
     const PARTITION: PartitionId = PartitionId { topic: TopicId(Uuid([7; 16])), index: 1 };
+
+    fn share_state() -> ShareState {
+        ShareState {
+            leader_epoch: LeaderEpoch(1),
+            end: Offset(10),
+            in_flight: vec![(Offset(3)..Offset(5), 2)],
+        }
+    }
 
     #[test]
     fn requests_keep_their_bytes() {
@@ -92,6 +125,16 @@ mod tests {
                 [&[3, 1, b'a', 6, 8], &named[..], &[5]].concat(),
             ),
             (Rpc::Repair(NodeId(2), RepairRequest::Excerpt(excerpt)), 2, vec![2, 4, 0, 10, 12, 0]),
+            (
+                Rpc::ShareState(
+                    "a".into(),
+                    PARTITION,
+                    StateRequest::Write { state_epoch: 7, version: 8, state: share_state() },
+                ),
+                3,
+                [&[5, 1, b'a'], &named[..], &[1, 7, 8, 2, 20, 1, 6, 10, 4, 0]].concat(),
+            ),
+            (Rpc::HighWatermark, 3, vec![6, 0]),
             (Rpc::Repair(NodeId(2), RepairRequest::Recheck(Offset(5))), 2, vec![2, 4, 1, 10, 0]),
         ] {
             let frame = request(9, PARTITION, &rpc).slice(4..);
@@ -112,6 +155,11 @@ mod tests {
         let (batches, reached, epoch_after) = (Bytes::from_static(b"b"), Offset(2), LeaderEpoch(3));
         for (outcome, bytes) in [
             (Ok(RpcResponse::Serial(5)), &[0, 1, 9, 0, 5][..]),
+            (
+                Ok(RpcResponse::ShareState(5, Some(share_state()))),
+                &[0, 3, 9, 0, 5, 1, 2, 20, 1, 6, 10, 4, 0],
+            ),
+            (Ok(RpcResponse::HighWatermark(Offset(5))), &[0, 3, 9, 1, 10, 0]),
             (
                 repair(RangeStatus::Lost { until: Offset(2), bytes: 7, epoch: epoch_after }),
                 &[0, 2, 9, 1, 2, 3, 4, 7, 6, 0],

@@ -1,5 +1,5 @@
-//! RPCs between brokers: a transaction's markers, verifications and added partitions, which go to
-//! a partition's leader, and repair requests, which go to the replica that they name.
+//! RPCs between brokers. A transaction's markers, verifications and added partitions, and a share
+//! group's state, go to a partition's leader. Repair requests go to the replica that they name.
 //!
 //! Each shard keeps one connection to each node that it has RPCs for, and responses come in any
 //! order. The channel retries nothing: a failed RPC is its sender's to repeat.

@@ -1,14 +1,14 @@
 //! Serves an RPC on the node that it was sent to, by passing it to a partition or a coordinator.
 
-use penstock_coordinator::{Request, Response, transactions};
-use penstock_core::{ErrorCode, Millis, PartitionId};
+use penstock_coordinator::{Request, Response, share, transactions};
+use penstock_core::{ErrorCode, LeaderEpoch, Millis, PartitionId};
 use penstock_protocol::ConnectionId;
 
 use super::frames;
 use crate::context::Context;
 use crate::message::{
-    Append, CoordinatorRequest, PartitionRequest, QueryResult, Recipient, Rpc, RpcOutcome,
-    RpcResponse, ShardMessage, ShardResponse,
+    Append, CoordinatorRequest, OffsetQuery, OffsetSpec, PartitionRequest, QueryResult, Recipient,
+    Rpc, RpcOutcome, RpcResponse, ShardMessage, ShardResponse,
 };
 use crate::view::CoordinatorType;
 
@@ -80,6 +80,12 @@ pub(super) fn start(
             let append = Append::acks_all(marker.batch(ctx.now.wall_ms), Some(deadline_ms));
             to_partition(PartitionRequest::Append(Append { is_txn_v2, ..append }))
         }
+        (Rpc::ShareState(group, id, request), Some(CoordinatorType::Group)) => to_coordinator(
+            CoordinatorRequest::Group(group, Request::Share(share::Request::State(id, request))),
+        ),
+        (Rpc::HighWatermark, _) => to_partition(PartitionRequest::Offset(
+            OffsetQuery::uncommitted(LeaderEpoch::NONE, OffsetSpec::Latest),
+        )),
         (Rpc::Repair(_, request), _) => to_partition(PartitionRequest::Repair(request)),
         _ => {
             return ctx
@@ -93,10 +99,16 @@ pub(super) fn start(
 pub(super) fn outcome(response: ShardResponse) -> RpcOutcome {
     let serial = match response {
         ShardResponse::Query(Ok(QueryResult::Repair(it))) => return Ok(RpcResponse::Repair(it)),
+        ShardResponse::Query(Ok(QueryResult::Offset(it))) => {
+            return Ok(RpcResponse::HighWatermark(it.offset));
+        }
         ShardResponse::Query(Err(code)) => Err(code),
         ShardResponse::Appended(appended) => appended.map(|_| 0).map_err(|error| error.code),
         ShardResponse::Coordinator(reply) => match (*reply).map_err(|error| error.code)? {
             Response::Transaction(transactions::Response::Verified(serial)) => Ok(serial),
+            Response::Share(share::Response::State(epoch, state)) => {
+                return Ok(RpcResponse::ShareState(epoch, state));
+            }
             _ => Ok(0),
         },
         _ => unreachable!("an RPC makes no other request"),

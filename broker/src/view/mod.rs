@@ -10,8 +10,7 @@ use penstock_controller::Status;
 use penstock_core::metadata::{Broker, Image, Overrides, Partition, Topic};
 use penstock_core::protocol::MAX_NAME_BYTES;
 use penstock_core::{Endpoint, ErrorCode, NodeId, PartitionId, TopicId};
-use penstock_protocol::TopicKey;
-use penstock_protocol::fetch_response::CurrentLeader;
+use penstock_protocol::{CurrentLeader, TopicKey};
 
 pub(crate) use coordinator_type::{CoordinatorType, not_coordinator};
 

@@ -105,8 +105,8 @@ pub struct Flags {
     /// How many sets of consumers each read every record, like consumer groups [default: 1]
     #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     subscriptions: Option<u16>,
-    /// Have each set of consumers join a group and commit, by the classic or the consumer protocol
-    /// [default: no group]
+    /// Have each set of consumers join a group: classic or consumer, which commit, or share, which
+    /// acknowledges each record [default: no group]
     #[arg(help_heading = CLIENTS, long, value_name = "PROTOCOL", value_parser = values::group_protocol)]
     group_protocol: Option<GroupProtocol>,
     /// How often a group's members commit their offsets [default: 5s]
@@ -247,10 +247,11 @@ impl Layers {
         let in_flight = self.last(|it| it.in_flight).unwrap_or(usual.in_flight);
         let may_be_idempotent = acks == Acks::All && in_flight <= usual.in_flight;
         let group_protocol = self.last(|it| it.group_protocol);
+        let committing = group_protocol.filter(|it| *it != GroupProtocol::Share);
         let commit_interval_ms = self.last(|it| it.commit_interval).map(millis);
         Ok(Settings {
             group_protocol,
-            commit_interval_ms: commit_interval_ms.or(group_protocol.map(|_| COMMIT_INTERVAL_MS)),
+            commit_interval_ms: commit_interval_ms.or(committing.map(|_| COMMIT_INTERVAL_MS)),
             transaction_interval_ms: self.last(|it| it.transaction_interval).map(millis),
             rate: self.last(|it| it.rate).and_then(|rate| match rate {
                 Rate::Unlimited => None,

@@ -58,7 +58,8 @@ pub fn group_protocol(text: &str) -> Result<GroupProtocol> {
     Ok(match text.to_lowercase().as_str() {
         "classic" => GroupProtocol::Classic,
         "consumer" => GroupProtocol::Consumer,
-        _ => bail!("it must be classic or consumer"),
+        "share" => GroupProtocol::Share,
+        _ => bail!("it must be classic, consumer or share"),
     })
 }
 

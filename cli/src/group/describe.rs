@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use penstock_client::Client;
-use penstock_client::groups::{Group, Lag, PartitionLag};
+use penstock_client::groups::{Group, Lag, PartitionLag, Protocol};
 use penstock_client::units::{counted, show_duration};
 use serde_json::{Value, json};
 
@@ -58,8 +58,8 @@ fn text(group: &Group, partitions: &[PartitionLag]) -> String {
                 &or_dash(owner),
             ])
         });
-        let headings =
-            ["TOPIC", ">PARTITION", ">COMMITTED", ">END", ">LAG", ">LAG-SECONDS", "MEMBER"];
+        let offset = if group.protocol == Protocol::Share { ">START" } else { ">COMMITTED" };
+        let headings = ["TOPIC", ">PARTITION", offset, ">END", ">LAG", ">LAG-SECONDS", "MEMBER"];
         sections.push(table(headings, rows));
     }
     sections.join("\n\n")

@@ -1,4 +1,4 @@
-//! `penstock group`: consumer groups, their lag and their offsets.
+//! `penstock group`: consumer and share groups, their lag and their offsets.
 
 mod describe;
 mod list;
@@ -18,7 +18,7 @@ pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List consumer groups, with their consumer lag
+    /// List consumer groups and share groups, with their consumer lag
     List,
     /// Show a group's members, offsets, consumer lag and last rebalance
     Describe { name: String },

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kafka_protocol::messages::ListGroupsRequest;
 use penstock_core::{NodeId, Offset};
 
+use super::share::ShareLags;
 use crate::{Bounds, Client, Error, Result, TopicPartition, check};
 
 #[derive(Clone, Debug, Default)]
@@ -25,7 +26,10 @@ pub struct GroupOffsets {
     pub state: String,
     /// False for a group that only stores the offsets of consumers that assign their own partitions.
     pub has_had_members: bool,
+    pub is_share: bool,
+    /// For a share group, the start offsets.
     pub committed: BTreeMap<TopicPartition, Offset>,
+    pub share_lags: ShareLags,
     /// When each offset was committed, in milliseconds since 1970 by this machine's clock. Only
     /// Penstock reports this.
     pub commit_times_ms: BTreeMap<TopicPartition, i64>,
@@ -46,7 +50,8 @@ impl AllOffsets {
         };
         group.topics.iter().flat_map(of).map(|(id, log)| {
             let committed = group.committed.get(id).copied();
-            (id, committed, log.map(|log| log.lag(committed)))
+            let unfinished = group.share_lags.get(id).copied().unwrap_or(u64::MAX);
+            (id, committed, log.map(|log| log.lag(committed).min(unfinished)))
         })
     }
 }
@@ -94,10 +99,16 @@ impl Client {
         let response = self.call(coordinator, &ListGroupsRequest::default())?;
         for listed in &response.groups {
             let (id, state) = (listed.group_id.to_string(), listed.group_state.to_string());
-            let (mut committed, mut commit_times_ms) = (BTreeMap::new(), BTreeMap::new());
-            for (partition, (offset, time_ms)) in self.commits_at(coordinator, &id)? {
-                commit_times_ms.extend(time_ms.map(|ms| (partition.clone(), ms)));
-                committed.insert(partition, offset);
+            let (committed, mut commit_times_ms, mut share_lags): (BTreeMap<_, _>, _, _);
+            (commit_times_ms, share_lags) = Default::default();
+            let is_share = listed.group_type.as_str() == "share";
+            if is_share {
+                (committed, share_lags) = self.share_offsets_at(coordinator, &id)?;
+            } else {
+                let commits = self.commits_at(coordinator, &id)?;
+                let times = commits.iter().filter_map(|(id, it)| Some((id.clone(), it.1?)));
+                commit_times_ms = times.collect();
+                committed = commits.into_iter().map(|(id, (offset, _))| (id, offset)).collect();
             }
             let members = match (state != "Empty").then(|| self.group_at(coordinator, &id)) {
                 None | Some(Err(Error::NoSuchGroup(_))) => Vec::new(),
@@ -111,7 +122,9 @@ impl Client {
                 coordinator,
                 state,
                 has_had_members,
+                is_share,
                 committed,
+                share_lags,
                 commit_times_ms,
                 topics,
             });

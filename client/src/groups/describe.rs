@@ -1,9 +1,8 @@
-//! A group's state and members, from DescribeGroups or ConsumerGroupDescribe.
+//! A group's state and members, from whichever API describes its type.
 
 use std::collections::BTreeMap;
 
 use bytes::{Buf, Bytes};
-use kafka_protocol::ResponseError::{GroupIdNotFound, UnsupportedVersion};
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerProtocolAssignment, DescribeGroupsRequest,
 };
@@ -20,6 +19,8 @@ pub enum Protocol {
     Classic,
     /// The consumer group protocol of KIP-848.
     Consumer,
+    /// A share group, of KIP-932.
+    Share,
 }
 
 #[derive(Clone, Debug)]
@@ -55,15 +56,17 @@ impl Group {
     }
 }
 
-fn non_empty(text: &str) -> Option<String> {
+pub(super) fn non_empty(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.into())
 }
 
-fn last_rebalance(tags: &BTreeMap<i32, Bytes>) -> Option<String> {
+pub(super) fn last_rebalance(tags: &BTreeMap<i32, Bytes>) -> Option<String> {
     non_empty(&String::from_utf8_lossy(tags.get(&LAST_REBALANCE_TAG)?))
 }
 
-fn partitions<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> Vec<TopicPartition> {
+pub(super) fn partitions<'a>(
+    topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>,
+) -> Vec<TopicPartition> {
     let ids = topics.flat_map(|(name, all)| all.iter().map(|at| TopicPartition::new(name, *at)));
     let mut ids: Vec<_> = ids.collect();
     ids.sort();
@@ -79,32 +82,7 @@ fn classic_assignment(mut bytes: Bytes) -> Option<Vec<TopicPartition>> {
 }
 
 impl Client {
-    pub fn group(&mut self, id: &str) -> Result<Group> {
-        let mut group = self.retry(|client| {
-            let coordinator = client.coordinator(id)?;
-            client.group_at(coordinator, id)
-        })?;
-        group.members.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(group)
-    }
-
-    /// Describes a group at a given coordinator, without retries.
-    pub(super) fn group_at(&mut self, coordinator: NodeId, id: &str) -> Result<Group> {
-        let described = match self.consumer_group(id, coordinator) {
-            Err(
-                Error::Unsupported { .. }
-                | Error::Refused { code: GroupIdNotFound | UnsupportedVersion, .. },
-            ) => self.classic_group(id, coordinator),
-            described => described,
-        };
-        match described {
-            Ok(group) if group.state != "Dead" => Ok(group),
-            Err(error) if error.code() != Some(GroupIdNotFound) => Err(error),
-            _ => Err(Error::NoSuchGroup(id.into())),
-        }
-    }
-
-    fn consumer_group(&mut self, id: &str, coordinator: NodeId) -> Result<Group> {
+    pub(super) fn consumer_group(&mut self, id: &str, coordinator: NodeId) -> Result<Group> {
         let request = ConsumerGroupDescribeRequest::default()
             .with_group_ids(vec![text(id)])
             .with_unknown_tagged_field(LAST_REBALANCE_TAG, Bytes::new());
@@ -132,7 +110,7 @@ impl Client {
         })
     }
 
-    fn classic_group(&mut self, id: &str, coordinator: NodeId) -> Result<Group> {
+    pub(super) fn classic_group(&mut self, id: &str, coordinator: NodeId) -> Result<Group> {
         let request = DescribeGroupsRequest::default()
             .with_groups(vec![text(id)])
             .with_unknown_tagged_field(LAST_REBALANCE_TAG, Bytes::new());

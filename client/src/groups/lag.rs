@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use penstock_core::Offset;
 
-use super::Group;
+use super::{Group, Protocol};
 use crate::{Bounds, Client, Partition, Result, TopicPartition, age};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lag {
     /// The offsets from the committed offset to the high watermark. The count starts at the log
-    /// start offset if that is later, or if there is no commit.
+    /// start offset if that is later, or if there is no commit. A share group's leaves out the
+    /// records that it is done with.
     pub records: u64,
     /// The age of the first unread record, or `None` if that record has no timestamp. Transaction
     /// markers and aborted records are skipped.
@@ -22,7 +23,8 @@ pub struct Lag {
 #[derive(Clone, Debug)]
 pub struct PartitionLag {
     pub id: TopicPartition,
-    /// The index in the group's members of the member that is assigned the partition.
+    /// The index in the group's members of the member that is assigned the partition. A share group's
+    /// partitions have no owner.
     pub owner: Option<usize>,
     pub committed: Option<Offset>,
     /// The high watermark, or `None` while the partition is offline.
@@ -47,7 +49,7 @@ impl Client {
     pub fn lag(&mut self, group: &Group) -> Result<Vec<PartitionLag>> {
         // Committed offsets are read before high watermarks, so that no offset is past its log's
         // end.
-        let committed = self.committed(&group.id)?;
+        let (committed, share_lags) = self.offsets_of(group)?;
         let mut owners = BTreeMap::new();
         for (at, member) in group.members.iter().enumerate() {
             owners.extend(member.assignment.iter().map(|id| (id, at)));
@@ -57,8 +59,14 @@ impl Client {
         let lags = cluster.partitions().map(|Partition { id, .. }| {
             let (committed, log) = (committed.get(id).copied(), bounds.get(id).copied());
             let lag = log.map(|log| self.lag_from(id, committed, log));
-            let (owner, end) = (owners.get(id).copied(), log.map(|log| log.end));
-            Ok(PartitionLag { id: id.clone(), owner, committed, end, lag: lag.transpose()? })
+            let unfinished = share_lags.get(id).copied().unwrap_or(u64::MAX);
+            let lag =
+                lag.transpose()?.map(|lag| Lag { records: lag.records.min(unfinished), ..lag });
+            let (owner, end) = (
+                owners.get(id).copied().filter(|_| group.protocol != Protocol::Share),
+                log.map(|log| log.end),
+            );
+            Ok(PartitionLag { id: id.clone(), owner, committed, end, lag })
         });
         lags.collect()
     }

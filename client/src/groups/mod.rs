@@ -1,10 +1,11 @@
-//! Consumer groups of either protocol: finding their coordinators, listing and deleting them.
+//! Consumer groups of either protocol, and share groups: finding their coordinators, listing and deleting them.
 
 mod all_offsets;
 mod describe;
 mod lag;
 mod offsets;
 mod reset;
+mod share;
 
 use std::collections::BTreeSet;
 
@@ -47,6 +48,33 @@ impl Client {
             Some(ResponseError::NonEmptyGroup) => Error::GroupIsLive(group.into()),
             _ => error,
         })
+    }
+
+    pub fn group(&mut self, id: &str) -> Result<Group> {
+        let mut group = self.retry(|client| {
+            let coordinator = client.coordinator(id)?;
+            client.group_at(coordinator, id)
+        })?;
+        group.members.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(group)
+    }
+
+    /// Describes a group at a given coordinator, without retries.
+    fn group_at(&mut self, coordinator: NodeId, id: &str) -> Result<Group> {
+        for describe in [Self::consumer_group, Self::classic_group, Self::share_group] {
+            match describe(self, id, coordinator) {
+                Ok(group) if group.state == "Dead" => {}
+                Err(
+                    Error::Unsupported { .. }
+                    | Error::Refused {
+                        code: ResponseError::GroupIdNotFound | ResponseError::UnsupportedVersion,
+                        ..
+                    },
+                ) => {}
+                described => return described,
+            }
+        }
+        Err(Error::NoSuchGroup(id.into()))
     }
 
     /// Finds a group's coordinator, without retries.

@@ -11,7 +11,8 @@ use kafka_protocol::messages::{OffsetCommitRequest, OffsetFetchRequest};
 use penstock_core::protocol::COMMIT_AGE_TAG;
 use penstock_core::{NodeId, Offset};
 
-use super::Reset;
+use super::share::ShareLags;
+use super::{Group, Protocol, Reset};
 use crate::{Client, Error, Offsets, Result, TopicPartition, by_topic, check, text};
 
 impl Client {
@@ -19,6 +20,17 @@ impl Client {
         self.retry(|client| {
             let coordinator = client.coordinator(group)?;
             client.committed_at(coordinator, group)
+        })
+    }
+
+    /// A group's committed offsets, or a share group's start offsets and lags.
+    pub(super) fn offsets_of(&mut self, group: &Group) -> Result<(Offsets, ShareLags)> {
+        if group.protocol != Protocol::Share {
+            return Ok((self.committed(&group.id)?, ShareLags::new()));
+        }
+        self.retry(|client| {
+            let coordinator = client.coordinator(&group.id)?;
+            client.share_offsets_at(coordinator, &group.id)
         })
     }
 
@@ -57,7 +69,12 @@ impl Client {
 
     /// Commits planned offsets, which the coordinator allows only while the group is empty.
     pub fn reset(&mut self, group: &str, plan: &[Reset]) -> Result<()> {
-        self.commit(group, &plan.iter().map(|one| (one.id.clone(), one.to_offset)).collect())
+        let offsets = plan.iter().map(|one| (one.id.clone(), one.to_offset)).collect();
+        match self.group(group) {
+            Ok(Group { protocol: Protocol::Share, .. }) => self.set_share_offsets(group, &offsets),
+            Ok(_) | Err(Error::NoSuchGroup(_)) => self.commit(group, &offsets),
+            Err(error) => Err(error),
+        }
     }
 
     /// Commits offsets as they are given, for a group that has no members.

@@ -35,11 +35,14 @@ impl Client {
         partitions: &[i32],
         target: Target,
     ) -> Result<Vec<Reset>> {
-        match self.group(group) {
-            Err(Error::NoSuchGroup(_)) if !topics.is_empty() => {}
-            found => found?.require_idle()?,
-        }
-        let committed = self.committed(group)?;
+        let committed = match self.group(group) {
+            Err(Error::NoSuchGroup(_)) if !topics.is_empty() => Default::default(),
+            found => {
+                let found = found?;
+                found.require_idle()?;
+                self.offsets_of(&found)?.0
+            }
+        };
         let mut ids = Vec::new();
         for topic in topics {
             ids.extend(self.topic(topic)?.select(partitions)?);

@@ -1,6 +1,7 @@
 //! The group coordinator's requests and responses.
 
 pub(crate) mod offsets;
+pub(crate) mod share;
 pub(crate) mod transactions;
 
 use std::collections::BTreeSet;
@@ -72,6 +73,8 @@ pub enum Request {
     },
     /// OffsetDelete, answered by [`Response::Each`].
     DeleteOffsets(Vec<NamedPartition>),
+    /// A request that only a share group takes.
+    Share(share::Request),
     /// Describes the group, answered by [`Response::Described`].
     Describe,
     /// Deletes the group, answered by [`Response::Done`].
@@ -127,6 +130,7 @@ pub enum Response {
     Offsets(FetchedOffsets),
     Described(Description),
     Listed(Page<Listing>),
+    Share(share::Response),
     Transaction(transactions::Response),
 }
 
@@ -212,7 +216,7 @@ pub struct OffsetAndMetadata {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
     pub id: String,
-    /// The group's type: `classic` or `consumer`.
+    /// The group's type: `classic`, `consumer` or `share`.
     pub kind: &'static str,
     pub protocol_type: String,
     pub state: &'static str,

@@ -10,6 +10,7 @@ mod patterns;
 mod pieces;
 mod records;
 mod seeded;
+mod shares;
 
 use std::sync::Arc;
 

@@ -10,6 +10,14 @@ pub(super) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Each record's key and value, on a line of its own.
+pub(super) fn listed(log: &[Record]) -> String {
+    let line = |record: &Record| {
+        format!("{} {}\n", hex(&record.key), record.value.as_deref().map_or("-".into(), hex))
+    };
+    log.iter().map(line).collect()
+}
+
 #[test]
 fn a_commit_is_stored_as_kafka_stores_it() {
     // Level 1 has the bytes that release 0.1.0 writes and reads.
@@ -55,10 +63,7 @@ fn groups_and_members_are_stored_in_their_first_format() {
         protocol: None,
         assignments: vec![(joined.member, "all".into())],
     });
-    let line = |record: &Record| {
-        format!("{} {}\n", hex(&record.key), record.value.as_deref().map_or("-".into(), hex))
-    };
-    assert_eq!(fixture.log.iter().map(line).collect::<String>(), include_str!("records-v1.txt"));
+    assert_eq!(listed(&fixture.log), include_str!("records-v1.txt"));
 }
 
 #[test]

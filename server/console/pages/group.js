@@ -68,12 +68,13 @@ function summary(group, forecast) {
   const coordinator =
     group.coordinator !== null &&
     `${group.state === "Unknown" ? "last " : ""}coordinated by broker ${group.coordinator}`;
+  const meaning = group.is_share ? "records that it has yet to finish" : "records past its commits";
   return h(
     "div.tiles",
     tile(
       "Lag",
       count(group.lag_records),
-      group.last_seen ? trendBadge(group) : "records past its commits",
+      group.last_seen ? trendBadge(group) : meaning,
     ),
     tile("Lag in time", duration(group.lag_seconds), "the age of its oldest unread record"),
     tile("State", stateBadge(group), coordinator),
@@ -159,7 +160,7 @@ function members(all) {
 }
 
 /** @param {Group} group */
-function commits({ partitions: all, members = [] }) {
+function commits({ partitions: all, members = [], is_share }) {
   if (all.length === 0) {
     const advice = "Its lag is known from its first assignment or commit.";
     return card("Partitions", null, empty("It reads nothing yet", advice));
@@ -178,13 +179,13 @@ function commits({ partitions: all, members = [] }) {
   const columns = [
     { title: "Topic", cell: (it) => topicLink(it.topic), by: (it) => it.topic },
     { title: "Partition", cell: next, by: (it) => it.partition },
-    members.length > 0 && {
+    members.length > 0 && !is_share && {
       title: "Client",
       cell: owner,
       by: (it) => owners.get(key(it)) ?? "",
       isMinor: true,
     },
-    { ...figures("Committed", (it) => it.committed_offset), isMinor: true },
+    { ...figures(is_share ? "Start" : "Committed", (it) => it.committed_offset), isMinor: true },
     { ...figures("End", (it) => it.end_offset), isMinor: true },
     { ...AGE_COLUMN, isMinor: true },
     lagColumn(all),

@@ -1,4 +1,4 @@
-// Every consumer group of the cluster, with its lag.
+// Every consumer group and share group of the cluster, with its lag.
 
 import { ask } from "../api.js";
 import { h } from "../dom.js";
@@ -85,13 +85,14 @@ function topics({ topics }) {
  * @param {false | ((name: string) => import("../api.js").Forecast)} forecast
  */
 function list(all, forecast) {
-  const describe = (group) => [group.name, group.state, ...group.topics].join(" ");
+  const describe = (group) => [group.name, group.state, group.is_share ? "share" : "", ...group.topics].join(" ");
+  const named = (it) => [groupLink(it.name), it.is_share && h("span.tag", "share")];
   const coordinator = (group) => `Broker ${group.coordinator}`;
   return table(
     "groups",
     found("groups", all, describe),
     [
-      { title: "Group", cell: (it) => groupLink(it.name), by: (it) => it.name },
+      { title: "Group", cell: named, by: (it) => it.name },
       { title: "State", cell: stateBadge, by: (it) => it.state, isMinor: true },
       { title: "Topics", cell: topics, isMinor: true },
       { title: "Coordinator", cell: coordinator, by: (it) => it.coordinator, isMinor: true },

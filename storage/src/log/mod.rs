@@ -39,6 +39,7 @@ mod truncate;
 mod txn_index;
 mod unreplicated;
 mod verified_read;
+mod whole_batches;
 mod writeback;
 
 use std::collections::VecDeque;
@@ -77,6 +78,7 @@ pub use stats::{Sample, SegmentStats};
 pub use time_lookup::{LookupResult, TimeLookup, TimestampAndOffset};
 pub(crate) use txn_index::txn_entry;
 pub use verified_read::VerifiedRead;
+pub use whole_batches::{BatchLimits, WholeBatches};
 use writeback::Writeback;
 
 /// How many closed segments of one log stay open for their readers.

@@ -122,6 +122,28 @@ impl Model {
         seen
     }
 
+    /// Reads as a share group does, whose broker finds the aborted batches.
+    fn consume_shared(&mut self, from: usize, rng: &mut fastrand::Rng) -> BTreeSet<usize> {
+        let (mut offset, mut seen) = (Offset(from as i64), BTreeSet::new());
+        let below = self.rig.log.last_stable(self.rig.log.end());
+        while offset < below {
+            let mut slice =
+                self.rig.read(ReadRequest { offset, below, max_bytes: 400, at_least_one: true });
+            let end = below.min(offset + rng.i64(1..8));
+            let limits = BatchLimits { end, max_bytes: rng.usize(..400), finds_aborted: true };
+            let WholeBatches { offsets, aborted } =
+                self.rig.log.keep_whole_batches(&mut slice, limits).unwrap();
+            let kept =
+                (offset.0..offsets.end.0).filter(|at| !aborted.iter().any(|it| it.start.0 == *at));
+            seen.extend(
+                kept.map(|at| at as usize)
+                    .filter(|at| matches!(self.written[*at], Written::Record(..))),
+            );
+            offset = offsets.end;
+        }
+        seen
+    }
+
     fn compact(&mut self) {
         let expiry = Expiry::at(self.rig.wall_ms);
         let (rig, limits) = (
@@ -198,6 +220,8 @@ fn readers_of_committed_records_get_just_those_whatever_happens_to_the_log() {
                 model.committed(from),
                 "seed {seed}"
             );
+            let committed = model.committed(from).into_keys().collect();
+            assert_eq!(model.consume_shared(from, rng), committed, "seed {seed}");
             for producer in 0..3 {
                 let last = model
                     .written

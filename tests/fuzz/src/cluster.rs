@@ -12,7 +12,7 @@ use penstock_broker::{
 use penstock_config::NodeConfig;
 use penstock_controller::{Input, LinkId, Transport};
 use penstock_core::metadata::RaftState;
-use penstock_core::{Endpoint, Millis, Now};
+use penstock_core::{Endpoint, Millis, Now, TopicId};
 use penstock_protocol::{ConnectionId, ReadInterest, frame};
 use penstock_storage::disk::{Disk, MemoryDisk};
 use penstock_storage::log::Write;
@@ -162,6 +162,10 @@ impl Cluster {
         let End::Shard(node, id) = end else { return false };
         self.sockets.contains_key(&end)
             && self.hosts[node].shard.read_interest(id) == ReadInterest::Idle
+    }
+
+    pub fn topic_id(&self, name: &str) -> TopicId {
+        self.hosts[0].control.image().topic_named(name).expect("the topic exists").id
     }
 
     /// Both ends of every connection between nodes.

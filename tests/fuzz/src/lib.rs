@@ -6,8 +6,15 @@ mod messages;
 mod properties;
 mod requests;
 mod segments;
+mod share_requests;
 
 use std::path::Path;
+
+use kafka_protocol::protocol::{Request, StrBytes};
+use penstock_protocol::encode_request;
+use penstock_protocol::frame::PREFIX_BYTES;
+
+const TOPIC: StrBytes = StrBytes::from_static_str("topic-00000000");
 
 pub struct Target {
     pub name: &'static str,
@@ -53,6 +60,10 @@ fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
         (piece, input) = rest.split_at(rest.len().min(u16::from_be_bytes(*size).into()));
         Some(piece)
     })
+}
+
+fn frame<R: Request>(request: &R, version: i16) -> Vec<u8> {
+    encode_request(request, version, 0, "").expect("the request is valid")[PREFIX_BYTES..].into()
 }
 
 fn joined<T: AsRef<[u8]>>(pieces: &[T]) -> Vec<u8> {

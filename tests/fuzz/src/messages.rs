@@ -1,9 +1,10 @@
-//! Fuzzes the messages between nodes: Raft, the controller's messages, and replicas' fetches. Each
-//! piece of the input is a byte that picks one end of a connection in a running cluster, and a
+//! Fuzzes the messages between nodes: Raft, the controller's messages, replicas' fetches and RPCs.
+//! Each piece of the input is a byte that picks one end of a connection in a running cluster, and a
 //! frame.
 
 use crate::cluster::Cluster;
-use crate::requests::{create_topic, produce};
+use crate::requests::{create_topic, find_coordinator, produce};
+use crate::{TOPIC, share_requests};
 
 const NODES: usize = 3;
 
@@ -11,14 +12,18 @@ fn start_with_topic() -> Cluster {
     let mut cluster = Cluster::start(NODES);
     let client = cluster.connect(0);
     cluster.inject(client, &create_topic(NODES as i16));
+    cluster.inject(client, &find_coordinator(0));
     cluster.advance(50);
+    use_each_node(&mut cluster);
     cluster
 }
 
-fn produce_on_each_node(cluster: &mut Cluster) {
+/// Produces, and reads as a share group, for which a leader connects to the group's coordinator.
+fn use_each_node(cluster: &mut Cluster) {
+    let consume = share_requests::consume(cluster.topic_id(&TOPIC));
     for node in 0..NODES {
         let client = cluster.connect(node);
-        cluster.inject(client, &produce());
+        [produce()].iter().chain(&consume).for_each(|request| cluster.inject(client, request));
         cluster.advance(300);
     }
 }
@@ -27,7 +32,7 @@ fn produce_on_each_node(cluster: &mut Cluster) {
 pub fn seeds() -> Vec<Vec<u8>> {
     let mut cluster = start_with_topic();
     let ends = cluster.inter_node_ends();
-    produce_on_each_node(&mut cluster);
+    use_each_node(&mut cluster);
     cluster.received.sort_by_key(|(_, frame)| frame.len());
     cluster.received.dedup_by_key(|(_, frame)| frame.len());
     let seed = |(end, frame): &(_, bytes::Bytes)| {
@@ -44,5 +49,5 @@ pub fn run(input: &[u8]) {
     for (choice, frame) in crate::pieces(input).filter_map(<[u8]>::split_first) {
         cluster.inject(ends[usize::from(*choice) % ends.len()], frame);
     }
-    produce_on_each_node(&mut cluster);
+    use_each_node(&mut cluster);
 }

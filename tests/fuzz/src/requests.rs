@@ -7,20 +7,13 @@ use kafka_protocol::messages::alter_replica_log_dirs_request::{
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Request, StrBytes};
+use kafka_protocol::protocol::StrBytes;
 use penstock_core::Codec;
 use penstock_core::batch::BatchBuilder;
 use penstock_core::protocol::config_resource;
-use penstock_protocol::encode_request;
-use penstock_protocol::frame::PREFIX_BYTES;
 
 use crate::cluster::Cluster;
-
-const TOPIC: StrBytes = StrBytes::from_static_str("topic-00000000");
-
-fn frame<R: Request>(request: &R, version: i16) -> Vec<u8> {
-    encode_request(request, version, 0, "").expect("the request is valid")[PREFIX_BYTES..].into()
-}
+use crate::{TOPIC, frame, share_requests};
 
 pub fn create_topic(replication_factor: i16) -> Vec<u8> {
     let topic = CreatableTopic::default().with_name(TOPIC.into()).with_num_partitions(2);
@@ -48,7 +41,7 @@ pub fn produce() -> Vec<u8> {
 }
 
 /// A FindCoordinator, which makes the node create the offsets or the transaction state topic.
-fn find_coordinator(key_type: i8) -> Vec<u8> {
+pub fn find_coordinator(key_type: i8) -> Vec<u8> {
     frame(&FindCoordinatorRequest::default().with_key_type(key_type), 3)
 }
 
@@ -151,7 +144,14 @@ fn transaction_v2() -> Vec<Vec<u8>> {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
+    let mut cluster = Cluster::start(1);
+    let client = cluster.connect(0);
+    cluster.inject(client, &create_topic(1));
     vec![
+        crate::joined(
+            &[share_requests::consume(cluster.topic_id(&TOPIC)), share_requests::operate()]
+                .concat(),
+        ),
         crate::joined(&[produce()]),
         crate::joined(&[create_topic(1), find_coordinator(0)]),
         crate::joined(&change_voters()),

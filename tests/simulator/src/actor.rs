@@ -7,7 +7,7 @@ use crate::plan::MAX_NODES;
 /// The threads of a node: the control thread and two shards.
 pub const THREADS: usize = 3;
 const FIRST_CLIENT: usize = MAX_NODES * THREADS;
-pub const CLIENTS: usize = 20;
+pub const CLIENTS: usize = 26;
 pub const ACTORS: usize = FIRST_CLIENT + CLIENTS;
 
 /// A thread of a node, or a client.

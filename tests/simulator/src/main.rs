@@ -27,6 +27,9 @@ struct Arguments {
     /// Move replicas between log directories, throttle reassignments and cordon brokers too
     #[arg(long, conflicts_with_all = ["transactions", "liveness"])]
     moves: bool,
+    /// Consume with a share group too
+    #[arg(long, conflicts_with_all = ["transactions", "liveness", "moves"])]
+    shares: bool,
     /// Remove a rule, to see that a check fails (needs --features sabotage)
     #[arg(long, value_name = "RULE", value_parser = rule_parser())]
     remove: Option<Rule>,
@@ -35,7 +38,7 @@ struct Arguments {
     trace: bool,
 }
 
-const RULES: [(&str, Rule); 24] = [
+const RULES: &[(&str, Rule)] = &[
     ("epoch-truncation", Rule::EpochTruncation),
     ("isr-union", Rule::IsrUnion),
     ("unclean-restart", Rule::UncleanRestart),
@@ -59,12 +62,15 @@ const RULES: [(&str, Rule); 24] = [
     ("kept-coordinator", Rule::KeptCoordinator),
     ("idle-producer", Rule::IdleProducer),
     ("recopied-segments", Rule::RecopiedSegments),
+    ("stored-share-state", Rule::StoredShareState),
+    ("state-epoch", Rule::StateEpoch),
+    ("stored-in-flight", Rule::StoredInFlight),
     ("ordered-moves", Rule::OrderedMoves),
 ];
 
 fn rule_parser() -> impl TypedValueParser<Value = Rule> {
     let find = |name: String| RULES.iter().find(|rule| rule.0 == name).expect("it was checked").1;
-    PossibleValuesParser::new(RULES.map(|rule| rule.0)).map(find)
+    PossibleValuesParser::new(RULES.iter().map(|rule| rule.0)).map(find)
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
@@ -75,10 +81,11 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, threads, transactions, liveness, moves, remove, trace } =
+    let Arguments { seeds, threads, transactions, liveness, moves, shares, remove, trace } =
         Arguments::parse();
     let workload = match (transactions, liveness) {
         _ if moves => Workload::Moves,
+        _ if shares => Workload::Shares,
         (true, _) => Workload::Transactions,
         (_, true) => Workload::Liveness,
         _ => Workload::Plain,

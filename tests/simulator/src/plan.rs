@@ -32,6 +32,8 @@ pub enum Workload {
     /// Plain traffic or transactions, while a second admin client moves replicas between log
     /// directories, throttles reassignments and cordons brokers.
     Moves,
+    /// Plain traffic or transactions, which a share group consumes.
+    Shares,
 }
 
 /// What moves the log start offset of the test topic.
@@ -79,6 +81,8 @@ pub struct Plan {
     pub deletion: Deletion,
     /// The protocol of the consumer group, if there is one.
     pub group: Option<GroupProtocol>,
+    /// The share group's delivery count limit, if there is such a group.
+    pub delivery_limit: Option<i16>,
     pub recreates_topic: bool,
     /// How many of [`LOG_DIRS`] each broker has. The first holds the Raft log too.
     pub log_dirs: usize,
@@ -122,6 +126,11 @@ impl Plan {
             let others = pick(rng, &[Workload::Plain, Workload::Plain, Workload::Transactions]);
             return Self { log_dirs: 2, has_mover: true, ..Self::new(others, rng) };
         }
+        if workload == Workload::Shares {
+            let others = pick(rng, &[Workload::Plain, Workload::Plain, Workload::Transactions]);
+            let delivery_limit = Some(pick(rng, &[3, 25, 25]));
+            return Self { delivery_limit, has_old_nodes: false, ..Self::new(others, rng) };
+        }
         // Nodes, voters, and the first broker.
         let shapes = [(3, 3, 0), (3, 3, 0), (4, 3, 0), (4, 1, 1), (5, 1, 1), (6, 3, 3)];
         let (nodes, voters, first_broker) = pick(rng, &shapes);
@@ -156,6 +165,7 @@ impl Plan {
             compacts,
             deletion,
             group: (is_plain && rng.u8(..4) == 0).then_some(protocol),
+            delivery_limit: None,
             recreates_topic: is_plain && rng.u8(..4) == 0,
             log_dirs: pick(rng, &[1, 1, 2]),
             has_mover: false,
@@ -235,7 +245,7 @@ impl Plan {
     pub fn topics(&self) -> &'static [&'static str] {
         match self.workload {
             Workload::Transactions => &[TOPIC, OFFSETS_TOPIC, TRANSACTIONS_TOPIC],
-            _ if self.group.is_some() => &[TOPIC, OFFSETS_TOPIC],
+            _ if self.has_groups() => &[TOPIC, OFFSETS_TOPIC],
             _ => &[TOPIC],
         }
     }
@@ -247,10 +257,14 @@ impl Plan {
             Workload::Transactions => {
                 pick(rng, &[events, events, OFFSETS, TRANSACTIONS, TRANSACTIONS])
             }
-            _ if self.group.is_some() => pick(rng, &[events, OFFSETS]),
+            _ if self.has_groups() => pick(rng, &[events, OFFSETS]),
             _ => events,
         };
         (topic, rng.usize(..partitions))
+    }
+
+    fn has_groups(&self) -> bool {
+        self.group.is_some() || self.delivery_limit.is_some()
     }
 
     pub fn has_retention(&self) -> bool {
@@ -311,6 +325,11 @@ impl Plan {
             ("group.min.session.timeout.ms", "100"),
             ("group.consumer.session.timeout.ms", &self.group_session_ms().to_string()),
             ("group.consumer.heartbeat.interval.ms", "100"),
+            ("group.share.session.timeout.ms", "700"),
+            ("group.share.heartbeat.interval.ms", "100"),
+            ("group.share.record.lock.duration.ms", "1000"),
+            ("group.share.partition.max.record.locks", "100"),
+            ("group.share.max.delivery.count.limit", "25"),
             ("log.cleaner.backoff.ms", if self.compacts { "200" } else { "15000" }),
             ("log.scrub.interval.ms", &self.scrub_ms.to_string()),
             ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),

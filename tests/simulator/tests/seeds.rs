@@ -1,6 +1,6 @@
 //! A quick batch of seeds for each workload.
 
-use penstock_simulator::Workload::{Liveness, Moves, Plain, Transactions};
+use penstock_simulator::Workload::{Liveness, Moves, Plain, Shares, Transactions};
 use penstock_simulator::{Totals, Workload, run};
 
 /// Runs the first `seeds` seeds. Each must pass, and together they must reach the `minimums`.
@@ -59,9 +59,21 @@ fn a_quick_batch_of_seeds_with_moves_between_log_directories_keeps_every_guarant
 }
 
 #[test]
+fn a_quick_batch_of_seeds_with_a_share_group_keeps_every_guarantee() {
+    const SEEDS: u64 = 60;
+    let minimums = [
+        ("shared records acknowledged", 100 * SEEDS),
+        ("shared records delivered again", 10 * SEEDS),
+        ("acknowledgements of lost locks", SEEDS / 2),
+        ("record locks renewed", SEEDS / 2),
+    ];
+    assert_batch_passes(Shares, SEEDS, &minimums);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..25 {
-        let workload = [Plain, Plain, Plain, Transactions, Liveness][seed as usize % 5];
+        let workload = [Plain, Plain, Shares, Transactions, Liveness][seed as usize % 5];
         let elsewhere = std::thread::spawn(move || run(seed, workload, false)).join().unwrap();
         assert_eq!(run(seed, workload, false), elsewhere, "seed {seed}");
     }

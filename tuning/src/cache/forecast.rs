@@ -207,6 +207,8 @@ mod tests {
             id: "group".into(),
             coordinator: NodeId(1),
             state: state.into(),
+            is_share: false,
+            share_lags: Default::default(),
             has_had_members: true,
             committed: [(id.clone(), Offset(offset))].into(),
             commit_times_ms: [(id.clone(), at_ms)].into(),

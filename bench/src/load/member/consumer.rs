@@ -7,10 +7,9 @@ use kafka_protocol::ResponseError::{self, FencedMemberEpoch, UnknownMemberId};
 use kafka_protocol::messages::ConsumerGroupHeartbeatRequest;
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 
-use super::{Member, REBALANCE_TIMEOUT_MS, State, StepContext};
-
-const JOINING_EPOCH: i32 = 0;
-const LEAVING_EPOCH: i32 = -1;
+use super::{
+    JOINING_EPOCH, LEAVING_EPOCH, Member, REBALANCE_TIMEOUT_MS, State, StepContext, code_of_leaving,
+};
 
 impl Member {
     pub(super) fn step_consumer(&mut self, context: &mut StepContext) -> Result<()> {
@@ -53,11 +52,7 @@ impl Member {
     pub(super) fn leave_consumer(&mut self, context: &mut StepContext) -> Result<Option<i16>> {
         let request = self.heartbeat_request(LEAVING_EPOCH);
         let response = self.coordinator.call(context, || request)?;
-        // The response to an earlier heartbeat may come first.
-        let is_to_leaving = |code, epoch| code != 0 || epoch == LEAVING_EPOCH;
-        Ok(response
-            .filter(|it| is_to_leaving(it.error_code, it.member_epoch))
-            .map(|it| it.error_code))
+        Ok(response.and_then(|it| code_of_leaving(it.error_code, it.member_epoch)))
     }
 
     fn heartbeat_request(&self, epoch: i32) -> ConsumerGroupHeartbeatRequest {

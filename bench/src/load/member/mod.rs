@@ -1,7 +1,8 @@
-//! A consumer's membership of its group, by either protocol, and its offset commits.
+//! A consumer's membership of its group, by any protocol, and its offset commits.
 
 mod classic;
 mod consumer;
+mod share;
 
 use std::time::{Duration, Instant};
 
@@ -24,20 +25,22 @@ pub const COMMIT_INTERVAL_MS: f64 = 5000.0;
 const REBALANCE_TIMEOUT_MS: i32 = 300_000;
 /// The heartbeat interval before the run starts, which lets the group settle quickly.
 const SETTLING_INTERVAL: Duration = Duration::from_millis(100);
+const JOINING_EPOCH: i32 = 0;
+const LEAVING_EPOCH: i32 = -1;
 
 pub(super) struct Member {
     pub coordinator: Coordinator,
     protocol: GroupProtocol,
     topic: StrBytes,
     partitions: usize,
-    id: StrBytes,
+    pub id: StrBytes,
     /// The generation or the member epoch.
     epoch: i32,
     state: State,
     /// The partitions that the coordinator has assigned, in ascending order.
     pub assignment: Vec<usize>,
-    /// The id of the topic, which the consumer protocol's assignments carry.
-    topic_id: uuid::Uuid,
+    /// The id of the topic, which the assignments of all but the classic protocol carry.
+    pub topic_id: uuid::Uuid,
     heartbeat_at: Instant,
     commit_interval: Duration,
     commit_at: Instant,
@@ -51,6 +54,11 @@ enum State {
     Syncing(Vec<StrBytes>),
     Stable,
     Left,
+}
+
+/// The error code of a heartbeat that leaves. The response to an earlier heartbeat may come first.
+fn code_of_leaving(code: i16, epoch: i32) -> Option<i16> {
+    (code != 0 || epoch == LEAVING_EPOCH).then_some(code)
 }
 
 impl Member {
@@ -68,7 +76,9 @@ impl Member {
             partitions: settings.partitions as usize,
             id: match protocol {
                 GroupProtocol::Classic => StrBytes::default(),
-                GroupProtocol::Consumer => uuid::Uuid::new_v4().to_string().into(),
+                GroupProtocol::Consumer | GroupProtocol::Share => {
+                    uuid::Uuid::new_v4().to_string().into()
+                }
             },
             epoch: 0,
             state: State::Joining,
@@ -96,6 +106,7 @@ impl Member {
             _ if !is_beating => Ok(()),
             GroupProtocol::Classic => self.step_classic(context),
             GroupProtocol::Consumer => self.step_consumer(context),
+            GroupProtocol::Share => self.step_share(context),
         }
     }
 
@@ -105,6 +116,7 @@ impl Member {
             _ if matches!(self.state, State::Left) => return Ok(true),
             GroupProtocol::Classic => self.leave_classic(context)?,
             GroupProtocol::Consumer => self.leave_consumer(context)?,
+            GroupProtocol::Share => self.leave_share(context)?,
         };
         if let Some(code) = code
             && (code == UnknownMemberId.code() || self.coordinator.accepts(code, context)?)

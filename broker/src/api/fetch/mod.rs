@@ -16,7 +16,7 @@ use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_protocol::fetch_response::{self, Head, Part};
 use penstock_protocol::{ConnectionId, TopicKey};
-use penstock_storage::log::Records;
+use penstock_storage::log::{Records, Slice};
 
 use super::Call;
 use crate::context::{AuthHelper, CLUSTER, ConnectionQuota, Context, RequestContext};
@@ -92,6 +92,14 @@ struct InProgress {
 /// The request's replica id, which is negative for a consumer.
 pub(crate) fn replica_id(request: &FetchRequest, version: i16) -> i32 {
     if version >= 15 { request.replica_state.replica_id.0 } else { request.replica_id.0 }
+}
+
+/// A slice as a response's encoder takes it.
+pub(super) fn sendable(slice: Slice) -> penstock_protocol::Records<Slice> {
+    match slice.records {
+        Records::Copied(bytes) => penstock_protocol::Records::Copied(bytes),
+        Records::Range { size, .. } => penstock_protocol::Records::File { range: slice, size },
+    }
 }
 
 fn head(call: &Call) -> Head {
@@ -399,13 +407,7 @@ impl ConnectionFetches {
                     newest_view.current_leader((topic, index), code, listener, ctx.me())
                 });
                 let Fetched { state, slice, .. } = fetched;
-                let records = match slice.records {
-                    Records::Copied(bytes) => fetch_response::Records::Copied(bytes),
-                    Records::Range { size, .. } => {
-                        fetch_response::Records::File { range: slice, size }
-                    }
-                };
-                parts.push(Part { topic, index, state, records, current_leader });
+                parts.push(Part { topic, index, state, records: sendable(slice), current_leader });
             }
         }
         let throttle_ms = quota.throttle_ms(ctx.now.steady_ms);
@@ -457,10 +459,8 @@ impl ConnectionFetches {
             let entry = self.session.entry(slot).expect("entries go only between fetches");
             let Fetched { slice, state, .. } = entry.fetched.as_ref().expect("it was answered");
             state.error.iter().for_each(|code| counts.error(ApiKey::Fetch as i16, *code));
-            let size = slice.records.size() as u64;
-            if let Some(id) = entry.topic_id.filter(|_| size > 0) {
-                let (disk, topic) = (size.min(slice.disk_bytes.into()), counts.topic(id));
-                let bytes = FetchedBytes { cache: size - disk, disk };
+            if let Some(id) = entry.topic_id.filter(|_| slice.records.size() > 0) {
+                let (bytes, topic) = (FetchedBytes::of(slice), counts.topic(id));
                 match fetch.follower {
                     Some(_) => topic.by_followers += bytes,
                     None => topic.by_consumers += bytes,

@@ -3,11 +3,11 @@
 use kafka_protocol::messages::consumer_group_describe_response::{
     Assignment, DescribedGroup, Member, TopicPartitions,
 };
-use penstock_coordinator::{DescribedMember, Description, Partitions, Request};
+use penstock_coordinator::{DescribedMember, Partitions, Request};
 use penstock_core::metadata::Image;
 use penstock_core::protocol::LAST_REBALANCE_TAG;
 
-use super::{ask_groups, described, described_items, last_rebalance, operations};
+use super::{ask_groups, described, described_items, last_rebalance, operations, unless_hidden};
 use crate::api::coordinated::by_topic;
 use crate::api::prelude::*;
 
@@ -53,25 +53,6 @@ impl Handler for ConsumerGroupDescribeRequest {
                 })
             },
         )
-    }
-}
-
-/// A description names its members' topics, so the client must be authorized to describe them.
-fn unless_hidden(group: Description, snapshot: &Snapshot) -> Result<Description, ApiError> {
-    let topics = &snapshot.view.image.topics;
-    let is_visible = |member: &DescribedMember| {
-        let assigned =
-            member.assigned.iter().chain(&*member.target).filter_map(|id| topics.get(&id.topic));
-        let named = member.topics.iter().map(|name| &**name);
-        assigned
-            .map(|topic| &*topic.name)
-            .chain(named)
-            .all(|name| snapshot.may_describe_topic(name))
-    };
-    match snapshot.may_do_anything() || group.members.iter().all(is_visible) {
-        true => Ok(group),
-        false => Err(ErrorCode::TopicAuthorizationFailed
-            .because("the group reads a topic that the user may not describe")),
     }
 }
 

@@ -3,10 +3,8 @@
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use penstock_coordinator::{ConsumerGroupHeartbeat, Partitions, Request, Response, User};
 use penstock_core::{PartitionId, TopicId};
-use penstock_protocol::bounded_name;
 
-use super::{ask_group, client, identity, owned};
-use crate::api::coordinated::by_topic;
+use super::{ask_group, client, identity, owned, subscription, visible_topics};
 use crate::api::prelude::*;
 
 impl Handler for ConsumerGroupHeartbeatRequest {
@@ -24,12 +22,11 @@ impl Handler for ConsumerGroupHeartbeatRequest {
     ];
 
     fn handle(self, call: &mut Call) -> Step {
-        let require = |operation, resource| call.auth().require(operation, resource);
-        let permitted =
-            require(Operation::Read, (ResourceType::Group, &self.group_id)).and_then(|()| {
-                let mut names = self.subscribed_topic_names.iter().flatten();
-                names.try_for_each(|name| require(Operation::Describe, (ResourceType::Topic, name)))
-            });
+        let (permitted, topics) =
+            match subscription(&self.group_id, &self.subscribed_topic_names, call) {
+                Ok(topics) => (Ok(()), topics),
+                Err(refusal) => (Err(refusal), None),
+            };
         let held = self.topic_partitions.map(|topics| {
             let ids = topics.iter().flat_map(|one| {
                 one.partitions
@@ -47,9 +44,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
             }),
             rack: owned(&self.rack_id),
             rebalance_timeout_ms: self.rebalance_timeout_ms.try_into().ok(),
-            topics: self
-                .subscribed_topic_names
-                .map(|names| names.iter().map(|name| bounded_name(name).into()).collect()),
+            topics,
             regex: owned(&self.subscribed_topic_regex),
             assignor: owned(&self.server_assignor),
             owned: held,
@@ -80,14 +75,9 @@ impl Handler for ConsumerGroupHeartbeatRequest {
     }
 }
 
-/// A member may have lost the right to describe a topic that it is assigned.
 fn listed(partitions: &Partitions, snapshot: &Snapshot) -> Assignment {
-    let is_visible = |id: &TopicId| {
-        snapshot.view.image.topics.get(id).is_none_or(|it| snapshot.may_describe_topic(&it.name))
-    };
-    let topics =
-        by_topic(partitions).into_iter().filter(|(id, _)| is_visible(id)).map(|(id, indexes)| {
-            TopicPartitions::default().with_topic_id(id.0.into()).with_partitions(indexes)
-        });
+    let topics = visible_topics(partitions, snapshot).map(|(id, indexes)| {
+        TopicPartitions::default().with_topic_id(id.0.into()).with_partitions(indexes)
+    });
     Assignment::default().with_topic_partitions(topics.collect())
 }

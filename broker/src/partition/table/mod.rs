@@ -169,6 +169,11 @@ impl Replicas {
             }
             PartitionRequest::Unwatch | PartitionRequest::Reverify(_) => return,
             PartitionRequest::Read(_) => ShardResponse::Fetched(Fetched::error(code)),
+            PartitionRequest::Share(_, request) => {
+                let refusal = request.refusal(|| code.because("the partition is not on this node"));
+                let Some(refusal) = refusal else { return };
+                ShardResponse::Share(id, refusal)
+            }
             _ => ShardResponse::query_error(code),
         };
         ctx.out.respond(reply_to, response);

@@ -117,6 +117,7 @@ fn summary(
     json!({
         "name": name,
         "state": group.map_or("Unknown", |it| &it.state),
+        "is_share": group.is_some_and(|it| it.is_share),
         "coordinator": known.map(|it| it.coordinator),
         "topics": topics,
         "lag_records": group.and(records),
@@ -132,9 +133,9 @@ fn summary(
 }
 
 fn with_members(mut row: Value, group: &Group, viewer: &Viewer) -> Value {
-    // ConsumerGroupDescribe refuses a group that reads a topic which the user may not describe.
+    // Only DescribeGroups shows a group that reads a topic which the user may not describe.
     let mut assigned = group.members.iter().flat_map(|member| &member.assignment);
-    if group.protocol == Protocol::Consumer
+    if group.protocol != Protocol::Classic
         && !assigned.all(|id| viewer.may_describe_topic(&id.topic))
     {
         return row;

@@ -20,6 +20,7 @@ pub(super) fn expose(scrape: &Scrape) -> Exposition {
         replication,
         storage,
         groups,
+        share_groups,
         transactions,
         clients,
         process,
@@ -216,6 +217,20 @@ fn groups(scrape: &Scrape, out: &mut Exposition) {
             None => {}
         }
     }
+}
+
+#[rustfmt::skip]
+fn share_groups(scrape: &Scrape, out: &mut Exposition) {
+    let counts = scrape.totals.counts.shares;
+    out.single("penstock_share_acquired_records_total", "Records that share groups' members have acquired from this node.",
+        Some(counts.acquired));
+    out.family("penstock_share_acknowledged_records_total", &["type"],
+        "Records that those members have acknowledged: `gap`, `accept`, `release`, `reject` or `renew`.");
+    let types = ["gap", "accept", "release", "reject", "renew"];
+    types.iter().zip(counts.acknowledged).for_each(|(kind, count)| out.sample(&[kind], count));
+    out.single("penstock_share_lock_timeouts_total", "Acquired records whose locks expired.", Some(counts.lock_timeouts));
+    out.single("penstock_share_archived_records_total",
+        "Records that a share group gave up at its delivery count limit.", Some(counts.archived));
 }
 
 #[rustfmt::skip]

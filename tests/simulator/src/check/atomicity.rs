@@ -101,6 +101,12 @@ impl Transactions {
         }
     }
 
+    /// The partition and the offset of each batch that a `read_committed` consumer kept.
+    pub(super) fn visible_batches(&self) -> std::collections::BTreeSet<(usize, Offset)> {
+        let batches = self.0.iter().flat_map(|transaction| &transaction.batches);
+        batches.filter_map(|(partition, seen)| Some((*partition, (*seen)?))).collect()
+    }
+
     /// Checks every committed transaction, once the consumers have read everything.
     pub(super) fn check_committed(&self) -> CheckResult {
         for (number, transaction) in self.0.iter().enumerate() {

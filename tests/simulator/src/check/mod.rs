@@ -15,6 +15,7 @@ pub mod liveness;
 pub mod logs;
 pub mod offsets;
 mod sequence;
+pub mod shares;
 mod watermark;
 
 use std::collections::BTreeMap;
@@ -44,6 +45,7 @@ pub enum Checker {
     Convergence,
     Liveness,
     Groups,
+    Shares,
     Files,
     /// A client got a response that it cannot handle.
     Protocol,
@@ -74,6 +76,7 @@ impl Checker {
             Self::Convergence => "convergence",
             Self::Liveness => "liveness",
             Self::Groups => "groups",
+            Self::Shares => "share group",
             Self::Files => "files",
             Self::Protocol => "protocol",
             Self::Exit => "unexpected exit",
@@ -101,6 +104,7 @@ pub struct Checks {
     pub fences: fencing::Fences,
     pub epoch_bumps: epoch_bumps::EpochBumps,
     pub groups: groups::Groups,
+    pub shares: shares::Shares,
     pub liveness: liveness::Liveness,
     pub deletions: deletions::Deletions,
     /// The stable offset that was last fetched for each transactional id.
@@ -113,6 +117,7 @@ pub struct Checks {
     partitions: usize,
     allows_data_loss: bool,
     compacts: bool,
+    delivery_limit: Option<i16>,
     /// By partition, the offsets that consumers were led past.
     skipped: Vec<(usize, Range<Offset>)>,
 }
@@ -127,6 +132,8 @@ impl Checks {
             fences: Default::default(),
             epoch_bumps: Default::default(),
             groups: Default::default(),
+            shares: Default::default(),
+            delivery_limit: plan.delivery_limit,
             liveness: Default::default(),
             deletions: deletions::Deletions::new(plan),
             last_offsets: BTreeMap::new(),
@@ -241,10 +248,35 @@ impl Checks {
                 durability::was_gap(*index, offsets, &logs[*index])?;
             }
             self.transactions.check_committed()?;
+            self.check_shared(logs, starts, wall_ms)?;
             for (&id, &offset) in &self.last_offsets {
                 let floor = offsets::floor(&self.transactions, id);
                 offsets::fetched(&mut self.transactions, id, &[offset], floor)?;
             }
+        }
+        Ok(())
+    }
+
+    /// Checks every batch that the share group was to get, now that it has passed them all.
+    fn check_shared(
+        &mut self,
+        logs: &[Vec<Header>],
+        starts: &[Offset],
+        wall_ms: i64,
+    ) -> CheckResult {
+        let Some(limit) = self.delivery_limit else { return Ok(()) };
+        let visible = self.transactions.visible_batches();
+        for (index, (log, start)) in logs.iter().zip(starts).enumerate() {
+            let elections = self.partition(index).map_or(0, |state| state.leader_epoch.0);
+            (0..elections).for_each(|_| self.shares.may_have_missed(index, wall_ms));
+            let is_due = |batch: &&Header| {
+                let at = batch.base_offset();
+                at >= self.deletions.requested[index].max(*start)
+                    && (!batch.is_transactional() || visible.contains(&(index, at)))
+            };
+            log.iter()
+                .filter(is_due)
+                .try_for_each(|batch| self.shares.check_passed(index, batch, limit))?;
         }
         Ok(())
     }

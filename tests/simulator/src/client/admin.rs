@@ -67,7 +67,7 @@ impl Role for Admin {
             None => {}
         }
         let is_quiet = env.plan.workload == Workload::Liveness && env.checks.partition(0).is_some();
-        if now < self.next_at || is_quiet {
+        if now < self.next_at || is_quiet || env.awaits_share_settings() {
             return now + ERRAND_CHECK_MS;
         }
         match env.rng.u8(..8) {

@@ -12,6 +12,8 @@ mod mover;
 mod producer;
 mod read_committed;
 mod recreator;
+mod share_consumer;
+mod share_member;
 mod transactional;
 mod voter_admin;
 
@@ -99,6 +101,12 @@ pub fn create_all(env: &mut Environment) -> Vec<Client> {
         if env.plan.workload == Workload::Liveness {
             roles.push(Box::new(GroupMember::new(None, protocol)));
         }
+    }
+    if env.plan.delivery_limit.is_some() {
+        (0..2).for_each(|number| roles.push(Box::new(share_member::ShareMember::new(number, env))));
+        (0..3).for_each(|number| {
+            roles.push(Box::new(share_consumer::ShareConsumer::new(number, env)))
+        });
     }
     if env.plan.changes_voters {
         roles.push(Box::new(voter_admin::VoterAdmin::default()));

@@ -75,6 +75,12 @@ impl Environment {
         self.clock.now >= self.faults_end_at
     }
 
+    /// Whether the share group has yet to get its settings. The topic is created after that, so that
+    /// every leader knows them.
+    pub fn awaits_share_settings(&self) -> bool {
+        self.plan.delivery_limit.is_some() && self.checks.newest.group_overrides.is_empty()
+    }
+
     pub fn wall_ms(&self) -> i64 {
         FIRST_WALL_MS + self.clock.now as i64
     }
