@@ -19,12 +19,16 @@ pub(crate) struct ClassicSubscription {
     pub topics: BTreeSet<String>,
     /// The partitions that the member has not revoked. An eager member has none as it joins.
     pub owned: Partitions,
+    /// Whether the member also owns a partition that the image lacks.
+    pub owns_unknown: bool,
     pub rack: Option<String>,
 }
 
 #[derive(Default)]
 pub(crate) struct ClassicAssignment {
     pub partitions: Partitions,
+    /// Whether the assignment also has a partition that the image lacks.
+    pub has_unknown: bool,
     pub has_user_data: bool,
 }
 
@@ -37,18 +41,19 @@ fn user_data<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     bytes.split_off(..size as usize)
 }
 
-/// Reads partitions by topic, and leaves out those that do not exist.
-fn partitions(bytes: &mut &[u8], image: &Image) -> Option<Partitions> {
-    let mut partitions = Partitions::new();
+/// Reads partitions by topic. Returns those that the image has, and whether there were others.
+fn partitions(bytes: &mut &[u8], image: &Image) -> Option<(Partitions, bool)> {
+    let (mut partitions, mut has_unknown) = (Partitions::new(), false);
     for _ in 0..bytes.try_get_i32().ok()? {
         let topic = image.topic_named(&name(bytes)?);
         for _ in 0..bytes.try_get_i32().ok()? {
             let index = bytes.try_get_i32().ok()?;
             let topic = topic.filter(|topic| topic.partition(index).is_some());
+            has_unknown |= topic.is_none();
             partitions.extend(topic.map(|topic| PartitionId { topic: topic.id, index }));
         }
     }
-    Some(partitions)
+    Some((partitions, has_unknown))
 }
 
 /// Writes partitions by topic, and leaves out those of deleted topics.
@@ -77,10 +82,11 @@ impl ClassicSubscription {
             );
         }
         user_data(&mut bytes)?;
-        let owned = if version >= 1 { partitions(&mut bytes, image)? } else { Partitions::new() };
+        let (owned, owns_unknown) =
+            if version >= 1 { partitions(&mut bytes, image)? } else { Default::default() };
         // The rack follows a generation. A null rack's length of -1 reads as one that runs over.
         let rack = bytes.get(4..).filter(|_| version >= 3).and_then(|mut rest| name(&mut rest));
-        Some(Self { topics, owned, rack: rack.filter(|rack| !rack.is_empty()) })
+        Some(Self { topics, owned, owns_unknown, rack: rack.filter(|rack| !rack.is_empty()) })
     }
 }
 
@@ -91,8 +97,8 @@ impl ClassicAssignment {
             return Some(Self::default());
         }
         version(&mut bytes)?;
-        let partitions = partitions(&mut bytes, image)?;
-        Some(Self { partitions, has_user_data: !user_data(&mut bytes)?.is_empty() })
+        let (partitions, has_unknown) = partitions(&mut bytes, image)?;
+        Some(Self { partitions, has_unknown, has_user_data: !user_data(&mut bytes)?.is_empty() })
     }
 
     /// Encodes an assignment in the version of the member's `subscription`.

@@ -18,6 +18,13 @@ use crate::{ConsumerGroupHeartbeat, Context, MAX_STORED_BYTES, Partitions, work}
 /// The clients' own assignors. Any user data in their assignments is only an echo of the member's.
 const STANDARD_ASSIGNORS: [&str; 4] = ["range", "roundrobin", "sticky", "cooperative-sticky"];
 
+fn refusal(group: &str, cause: &str) -> ApiError {
+    ErrorCode::GroupIdNotFound.because(format!(
+        "group {group} has members on the classic protocol, and cannot take one on the consumer \
+         protocol beside them: {cause}"
+    ))
+}
+
 impl ConsumerGroup {
     /// Makes the group that takes the place of `old`, for `heartbeat` to join. After an error, `old`
     /// is unchanged.
@@ -28,22 +35,19 @@ impl ConsumerGroup {
     ) -> Result<Self, ApiError> {
         let instance = &heartbeat.identity.instance;
         let stays = |member: &&classic::Member| instance.is_none() || member.instance != *instance;
-        let mut new = match ctx.image.level {
-            FeatureLevel::V1 => Err("the cluster is at feature level 1"),
-            _ if !ctx.config.allows_upgrade => Err("group.consumer.migration.policy forbids that"),
-            _ if old.protocol_type != PROTOCOL_TYPE => Err("they are not consumers"),
+        let obstacle = match ctx.image.level {
+            FeatureLevel::V1 => Some("the cluster is at feature level 1"),
+            _ if !ctx.config.allows_upgrade => Some("group.consumer.migration.policy forbids that"),
+            _ if old.protocol_type != PROTOCOL_TYPE => Some("they are not consumers"),
             _ if old.members.values().filter(stays).count() >= ctx.config.max_consumers => {
-                Err("they would be more than group.consumer.max.size")
+                Some("they would be more than group.consumer.max.size")
             }
-            _ => Self::with_members_of(old, ctx),
+            _ => None,
+        };
+        if let Some(cause) = obstacle {
+            return Err(refusal(ctx.group, cause));
         }
-        .map_err(|cause| {
-            ErrorCode::GroupIdNotFound.because(format!(
-                "group {} has members on the classic protocol, and cannot take one on the consumer \
-                 protocol beside them: {cause}",
-                ctx.group
-            ))
-        })?;
+        let mut new = Self::with_members_of(old, ctx)?;
         let growth = (new.bytes() + new.growth(heartbeat)).saturating_sub(old.bytes());
         ctx.group_memory.admit(growth, Some(old.bytes()), ErrorCode::GroupMaxSizeReached)?;
         old.interrupt_waiting(ctx);
@@ -54,17 +58,28 @@ impl ConsumerGroup {
         Ok(new)
     }
 
-    fn with_members_of(old: &ClassicGroup, ctx: &mut Context) -> Result<Self, &'static str> {
-        const MALFORMED: &str = "a subscription or an assignment of theirs is malformed";
+    fn with_members_of(old: &ClassicGroup, ctx: &mut Context) -> Result<Self, ApiError> {
+        let group = ctx.group;
+        let malformed = || refusal(group, "a subscription or an assignment of theirs is malformed");
         ctx.effects.work += work::for_bytes(8 * old.bytes());
         let mut decoded = Vec::new();
         for member in old.members.values() {
             let metadata = member.metadata(&old.protocol).unwrap_or(&member.protocols[0].1);
-            let subscription = ClassicSubscription::decode(metadata, ctx.image).ok_or(MALFORMED)?;
+            let subscription =
+                ClassicSubscription::decode(metadata, ctx.image).ok_or_else(malformed)?;
             let assignment =
-                ClassicAssignment::decode(&member.assignment, ctx.image).ok_or(MALFORMED)?;
+                ClassicAssignment::decode(&member.assignment, ctx.image).ok_or_else(malformed)?;
             if assignment.has_user_data && !STANDARD_ASSIGNORS.contains(&&*old.protocol) {
-                return Err("their assignor gives them data that the broker's assignors cannot");
+                let cause = "their assignor gives them data that the broker's assignors cannot";
+                return Err(refusal(group, cause));
+            }
+            // The classic leader's metadata may be newer than this broker's. A partition that cannot
+            // be recorded as held now would count as free once it appears. Clients retry this error.
+            if subscription.owns_unknown || assignment.has_unknown {
+                return Err(ErrorCode::CoordinatorLoadInProgress.because(format!(
+                    "a classic member of group {group} holds a partition that this broker does not \
+                     know yet, or that has been deleted"
+                )));
             }
             decoded.push((subscription, assignment.partitions));
         }

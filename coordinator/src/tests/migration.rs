@@ -53,14 +53,14 @@ impl Fixture {
         self.try_request(Request::Heartbeat(identity.clone())).err().map(|error| error.code)
     }
 
-    fn upgrade_refusal(&mut self) -> String {
+    fn upgrade_refusal(&mut self, code: ErrorCode) -> String {
         let heartbeat = ConsumerGroupHeartbeat {
             topics: Some(["t7".into()].into()),
             rebalance_timeout_ms: Some(1),
             ..ConsumerGroupHeartbeat::default()
         };
         let error = self.try_request(Request::ConsumerHeartbeat(Box::new(heartbeat))).unwrap_err();
-        assert_eq!((error.code, self.kind_and_size()), (GroupIdNotFound, ("classic", 1)));
+        assert_eq!((error.code, self.kind_and_size()), (code, ("classic", 1)));
         error.message
     }
 
@@ -90,6 +90,25 @@ fn a_partition_that_a_cooperative_member_has_yet_to_revoke_stays_with_it_in_an_u
     assert!(taken.is_empty());
     fixture.try_join(&old.member, &Partitions::new()).unwrap();
     assert_eq!(fixture.heartbeat_as("new", epoch, None).1.len(), 1);
+}
+
+#[test]
+fn an_upgrade_waits_until_the_coordinator_knows_every_partition_that_is_held() {
+    for (topic, is_revoking) in [(7, false), (7, true), (8, false), (8, true)] {
+        let (mut fixture, old, _) = classic_group();
+        let stale = fixture.image.clone();
+        set_topic(&mut fixture.image, topic, 4);
+        let all = partitions_of(&fixture.image, |_| true);
+        let none = Partitions::new();
+        let (owned, assigned) = if is_revoking { (&all, &none) } else { (&none, &all) };
+        let old = fixture.try_join(&old.member, owned).unwrap();
+        fixture.sync(&old, &ClassicAssignment::encode(assigned, &[], &fixture.image));
+
+        let current = std::mem::replace(&mut fixture.image, stale);
+        assert!(fixture.upgrade_refusal(CoordinatorLoadInProgress).contains("does not know yet"));
+        fixture.image = current;
+        assert!(fixture.heartbeat_as("new", 0, None).1.is_empty());
+    }
 }
 
 #[test]
@@ -162,15 +181,15 @@ fn a_classic_member_that_replaces_one_with_an_assignor_ends_that_choice() {
 fn a_refused_upgrade_names_its_cause() {
     let (mut fixture, old, _) = classic_group();
     fixture.coordinator.config.max_consumers = 1;
-    assert!(fixture.upgrade_refusal().contains("group.consumer.max.size"));
+    assert!(fixture.upgrade_refusal(GroupIdNotFound).contains("group.consumer.max.size"));
     fixture.coordinator.config.max_consumers = 2;
     let old = fixture.try_join(&old.member, &Partitions::new()).unwrap();
     fixture.sync(&old, &[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 7]);
-    assert!(fixture.upgrade_refusal().contains("their assignor"));
+    assert!(fixture.upgrade_refusal(GroupIdNotFound).contains("their assignor"));
     fixture.coordinator.config.allows_upgrade = false;
-    assert!(fixture.upgrade_refusal().contains("group.consumer.migration.policy"));
+    assert!(fixture.upgrade_refusal(GroupIdNotFound).contains("group.consumer.migration.policy"));
     (fixture.image.level, fixture.image.index) = (FeatureLevel::V1, 10);
-    assert!(fixture.upgrade_refusal().contains("feature level 1"));
+    assert!(fixture.upgrade_refusal(GroupIdNotFound).contains("feature level 1"));
 }
 
 #[test]
