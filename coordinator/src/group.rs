@@ -380,9 +380,13 @@ impl Group {
                     ctx,
                 ))
             }
-            (Request::TxnOffsetCommit { identity, offsets, id_and_epoch, serial }, _) => {
+            (
+                Request::TxnOffsetCommit { identity, offsets, id_and_epoch, serial, topic_ids },
+                _,
+            ) => {
                 self.check_transactional_committer(&identity, &offsets, ctx)?;
-                let (errors, taken) = Committed::check_all(offsets, None, ctx);
+                let (errors, taken) =
+                    Committed::check_all(offsets, None, topic_ids.as_deref(), ctx);
                 // Pending offsets are brief, so a group of any size may use the headroom for them.
                 let held = (!self.offsets.is_empty()).then_some(0);
                 let admit = |growth| {

@@ -24,6 +24,7 @@ impl Committed {
     pub fn check_all(
         offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
         retention_ms: Option<i64>,
+        topic_ids: Option<&BTreeSet<TopicId>>,
         ctx: &Context,
     ) -> (Vec<Option<ErrorCode>>, Vec<(NamedPartition, Self)>) {
         let (mut valid, wall_ms) = (Vec::new(), ctx.now.wall_ms);
@@ -31,6 +32,10 @@ impl Committed {
             let Some(topic) = topic_id(ctx.image, &partition) else {
                 return Some(ErrorCode::UnknownTopicOrPartition);
             };
+            // A topic may have been created again since the request's id was turned into its name.
+            if topic_ids.is_some_and(|ids| !ids.contains(&topic)) {
+                return Some(ErrorCode::UnknownTopicId);
+            }
             if position.metadata.len() > ctx.config.max_metadata_bytes {
                 return Some(ErrorCode::OffsetMetadataTooLarge);
             }
@@ -39,18 +44,6 @@ impl Committed {
         };
         (offsets.into_iter().map(check).collect(), valid)
     }
-}
-
-/// Takes the offsets that `is_refused` picks out of `taken`. `errors` has a `None` for each of `taken`.
-fn refuse(
-    errors: &mut [Option<ErrorCode>],
-    taken: &mut Vec<(NamedPartition, Committed)>,
-    is_refused: impl Fn(&(NamedPartition, Committed)) -> bool,
-    code: ErrorCode,
-) {
-    let open = errors.iter_mut().filter(|error| error.is_none());
-    open.zip(&*taken).for_each(|(error, one)| *error = is_refused(one).then_some(code));
-    taken.retain(|one| !is_refused(one));
 }
 
 impl Offsets {
@@ -85,12 +78,7 @@ impl Offsets {
         topic_ids: Option<&BTreeSet<TopicId>>,
         ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
-        let (mut errors, mut taken) = Committed::check_all(offsets, retention_ms, ctx);
-        // A topic may have been created again since the request's id was turned into its name.
-        if let Some(ids) = topic_ids {
-            let is_recreated = |one: &(_, Committed)| !ids.contains(&one.1.topic);
-            refuse(&mut errors, &mut taken, is_recreated, ErrorCode::UnknownTopicId);
-        }
+        let (mut errors, mut taken) = Committed::check_all(offsets, retention_ms, topic_ids, ctx);
         self.refuse_growth(&mut errors, &mut taken, ctx);
         let records = &mut ctx.effects.records;
         if ctx.pending.unstable(ctx.group).next().is_some() {
@@ -104,7 +92,8 @@ impl Offsets {
         errors
     }
 
-    /// Refuses the offsets that need more memory, unless there is room for all of them.
+    /// Refuses the offsets that need more memory, unless there is room for all of them. `errors`
+    /// has a `None` for each of `taken`.
     fn refuse_growth(
         &self,
         errors: &mut [Option<ErrorCode>],
@@ -124,7 +113,9 @@ impl Offsets {
         };
         let total: usize = taken.iter().map(growth).sum();
         if ctx.offset_memory.admit(map + total, held, code).is_err() {
-            refuse(errors, taken, |one| growth(one) > 0, code);
+            let open = errors.iter_mut().filter(|error| error.is_none());
+            open.zip(&*taken).for_each(|(error, one)| *error = (growth(one) > 0).then_some(code));
+            taken.retain(|one| growth(one) == 0);
         }
     }
 

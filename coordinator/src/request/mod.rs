@@ -60,6 +60,8 @@ pub enum Request {
         id_and_epoch: transactions::ProducerIdAndEpoch,
         /// The transaction's serial, if it was verified with the transaction coordinator.
         serial: Option<u64>,
+        /// The topics' ids, if the request gave those in place of names.
+        topic_ids: Option<Arc<BTreeSet<TopicId>>>,
     },
     /// A marker that ends a transaction for every group, answered by [`Response::Done`].
     WriteTxnMarker(Marker),

@@ -87,6 +87,25 @@ fn a_commit_by_topic_id_does_not_reach_a_new_topic_of_the_same_name() {
 }
 
 #[test]
+fn a_transactions_commit_by_topic_id_does_not_reach_a_new_topic_of_the_same_name() {
+    for (topic, error) in [(6, Some(ErrorCode::UnknownTopicId)), (7, None)] {
+        let position = OffsetAndMetadata {
+            offset: Offset(1),
+            leader_epoch: LeaderEpoch(0),
+            metadata: "".into(),
+        };
+        let response = Fixture::new().request(Request::TxnOffsetCommit {
+            identity: MemberIdentity { generation: -1, ..MemberIdentity::default() },
+            offsets: vec![(("t7".into(), 0), position)],
+            id_and_epoch: Default::default(),
+            serial: Some(1),
+            topic_ids: Some(Arc::new([topic_id(topic)].into())),
+        });
+        assert!(matches!(response, Response::Each(errors) if errors == [error]));
+    }
+}
+
+#[test]
 fn members_that_expire_or_are_removed_together_cause_one_rebalance() {
     let mut fixture = Fixture::new();
     for number in 0..10 {

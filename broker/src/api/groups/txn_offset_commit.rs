@@ -2,6 +2,8 @@
 //! for a marker that will never come. From version 5 on, which belongs to transactions v2, that
 //! request adds the group's partition to the transaction. Version 6 names topics by id.
 
+use std::sync::Arc;
+
 use kafka_protocol::messages::txn_offset_commit_response::{
     TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
 };
@@ -58,6 +60,8 @@ impl Handler for TxnOffsetCommitRequest {
             response.topics.push(result);
         }
         let (id, group) = (self.transactional_id.to_string(), self.group_id.to_string());
+        let ids = self.topics.iter().map(|topic| TopicId(topic.topic_id.into()));
+        let topic_ids = (version >= 6).then(|| Arc::new(ids.collect()));
         let is_v2 = version >= 5 && view.image.serves_transactions_v2();
         let generation = self.generation_id_or_member_epoch;
         let identity = identity(&self.member_id, &self.group_instance_id, generation);
@@ -80,6 +84,7 @@ impl Handler for TxnOffsetCommitRequest {
                 offsets,
                 id_and_epoch,
                 serial,
+                topic_ids,
             });
             let request = request.map_err(|code| {
                 unverified(code, version).because("its transaction is not known to be open")
