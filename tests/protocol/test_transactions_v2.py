@@ -6,7 +6,7 @@ import struct
 import pytest
 
 import wire
-from batches import parse
+from batches import parse, record, with_header
 from cluster import eventually
 from members import Classic, Consumer
 from raw_client import RawClient, restart, unknown_topic
@@ -23,6 +23,7 @@ from txn_producer import (
 FEATURE = "transaction.version"
 SAFE_DOWNGRADE = 2
 LAST_EPOCH = 2**15 - 2
+TRANSACTION_KEY = 10_003
 
 
 @pytest.fixture
@@ -159,14 +160,29 @@ def test_a_write_adds_its_partition_even_without_verification(start_node):
     assert stable_offset(txn, topic) == 2
 
 
+def store_epoch(node, txn, epoch):
+    """Appends a copy of a new id's record with another epoch to the log of a stopped node."""
+    [segment] = node.segments("__transaction_state")
+    [batch] = parse(segment.read_bytes())
+    [stored] = batch.records
+    start = stored.value[:2] + wire.varint(txn.id)
+    assert stored.value.startswith(start + wire.varint(0))
+    value = start + wire.varint(epoch) + stored.value[len(start) + 1 :]
+    key = wire.pack("hh", TRANSACTION_KEY, len(txn.name)) + txn.name.encode()
+    copied = with_header(record(value, key=key), 1)
+    with segment.open("ab") as tail:
+        tail.write(wire.pack("qii", 1, len(copied) - 12, batch.epoch) + copied[16:])
+
+
 def test_the_last_epoch_ends_with_a_new_producer_id(start_node):
-    txn = TxnProducerV2(start_node())
-    topic, first = txn.create(), txn.id
-    for start in range(0, LAST_EPOCH, 500):
-        aborts = [txn.who | {"producer_epoch": it} for it in range(start, start + 500)]
-        pending = [txn.send_request("EndTxn", **it) for it in aborts[: LAST_EPOCH - start]]
-        assert not any(txn.read_response(it).error_code for it in pending)
-    txn.epoch = LAST_EPOCH
+    node = start_node({"transaction.state.log.num.partitions": 1})
+    earlier = TxnProducerV2(node)
+    topic, first = earlier.create(), earlier.id
+    node.kill()
+    store_epoch(node, earlier, LAST_EPOCH - 1)
+    restart(node, topic)
+    txn = TxnProducerV2(node, earlier.name)
+    assert (txn.id, txn.epoch) == (first, LAST_EPOCH)
     txn.write(topic, b"last")
     old = txn.who
     eventually(lambda: txn.end(True) == wire.NONE, "the markers are written")

@@ -52,8 +52,9 @@ def now_ms():
     return int(time.time() * 1000)
 
 
-def record(value, offset_delta=0, time_delta=0):
-    fields = b"\0" + varint(time_delta) + varint(offset_delta) + varint(-1)
+def record(value, offset_delta=0, time_delta=0, key=None):
+    fields = b"\0" + varint(time_delta) + varint(offset_delta)
+    fields += varint(-1) if key is None else varint(len(key)) + key
     fields += varint(len(value)) + value + b"\0"
     return varint(len(fields)) + fields
 
