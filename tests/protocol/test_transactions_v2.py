@@ -81,7 +81,8 @@ def test_a_retry_gets_the_same_answer_and_a_late_request_reaches_no_later_transa
 
     txn.finish(commits)
     assert end_again(commits) == (wire.NONE, txn.id, txn.epoch)
-    assert end_again(not commits) == (wire.INVALID_TXN_STATE, -1, -1)
+    refusal = wire.INVALID_TXN_STATE if commits else wire.PRODUCER_FENCED
+    assert end_again(not commits) == (refusal, -1, -1)
     txn.write(topic, b"second")
     assert end_again(commits) == (wire.PRODUCER_FENCED, -1, -1)
     assert [txn.deliver(it).error_code for it in late_writes] == [wire.INVALID_PRODUCER_EPOCH] * 2
@@ -148,7 +149,7 @@ def test_a_producer_goes_on_after_it_aborts_a_transaction_that_timed_out(sharded
     txn.write(topic, b"too slow")
     txn.await_state("CompleteAbort")
     assert txn.deliver(txn.next_produce(topic, b"a")).error_code == wire.INVALID_PRODUCER_EPOCH
-    assert [txn.end(True), txn.end(False), txn.epoch] == [wire.INVALID_TXN_STATE, wire.NONE, 1]
+    assert [txn.end(True), txn.end(False), txn.epoch] == [wire.PRODUCER_FENCED, wire.NONE, 1]
     assert txn.write(topic, b"next") == 2
 
 

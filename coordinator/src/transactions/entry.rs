@@ -213,8 +213,11 @@ impl TxnMetadata {
         };
         match self.state {
             State::Prepare(decision) | State::Complete(decision) if is_bumped => {
-                if decision != commits {
-                    return Err(self.cannot_end());
+                match (decision, commits) {
+                    // The commit came after a timeout. Kafka Streams survives only this error.
+                    (false, true) => return Err(fenced(by)),
+                    (true, false) => return Err(self.cannot_end()),
+                    _ => {}
                 }
             }
             state => {

@@ -317,9 +317,10 @@ fn an_end_of_v2_bumps_the_epoch_once_and_fences_the_transactions_late_requests()
         fixture.fail_over();
         let TxnMarker { marker, metadata_index, .. } = fixture.markers[0];
         assert_eq!((marker.epoch, marker.commits, metadata_index), (1, commits, 77));
+        let refusal = if commits { ErrorCode::InvalidTxnState } else { ErrorCode::ProducerFenced };
         for _ in 0..2 {
             assert_eq!(fixture.end(first, commits), Ok(bumped(first)));
-            assert_eq!(fixture.end(first, !commits), Err(ErrorCode::InvalidTxnState));
+            assert_eq!(fixture.end(first, !commits), Err(refusal));
             assert_eq!(code(fixture.write(first)), Some(ErrorCode::ProducerFenced));
             fixture.deliver();
         }
@@ -363,7 +364,7 @@ fn a_producer_of_v2_goes_on_after_a_timeout_but_not_after_a_successor() {
     fixture.write(first);
     fixture.pass(TIMEOUT_MS as u64);
     fixture.fail_over();
-    assert_eq!(fixture.end(first, true), Err(ErrorCode::InvalidTxnState));
+    assert_eq!(fixture.end(first, true), Err(ErrorCode::ProducerFenced));
     assert_eq!(fixture.end(first, false), Ok(bumped(first)));
     fixture.deliver();
     let successor = fixture.init(None);

@@ -349,6 +349,11 @@ impl TransactionalProducer {
             | ErrorCode::RequestTimedOut
             | ErrorCode::KafkaStorageError => {}
             _ if matches!(step, Step::StrayWrite(..)) => self.next_step(env),
+            // Java gives up here, but the protocol lets a producer abort and go on.
+            ErrorCode::ProducerFenced if self.is_v2 && *step == Step::End(true) && !is_zombie => {
+                env.totals.add("commits of v2 that were fenced, and aborted", 1);
+                self.abort(env);
+            }
             ErrorCode::ProducerFenced | ErrorCode::InvalidProducerEpoch => {
                 env.totals.add("requests fenced", 1);
                 match step {
@@ -360,10 +365,6 @@ impl TransactionalProducer {
                     _ if is_write => self.abort(env),
                     _ => self.restart(env),
                 }
-            }
-            ErrorCode::InvalidTxnState if self.is_v2 && *step == Step::End(true) => {
-                env.totals.add("commits of v2 after their timeout", 1);
-                self.abort(env);
             }
             // A broker that has yet to learn of feature level 2 serves the first protocol.
             ErrorCode::TransactionAbortable if env.plan.has_old_nodes => self.abort(env),
