@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from confluent_kafka import AcknowledgeType, ShareConsumer
 
-from clients import numbered, write
-from cluster import Node, eventually
+from clients import numbered, read, write
+from cluster import PROMPT_CLEANUP, Node, eventually
 from commands import Commands
 from raw_client import fresh_name
 
@@ -66,6 +66,27 @@ def test_a_queue_is_drained_described_and_reset(shared_cluster):
     assert sorted(seen) == values[90:]
     cli.raw("group", "delete", group, "--yes")
     assert group not in cli.raw("group", "list").decode()
+
+
+def test_a_compacted_topic_is_drained_from_the_disk(start_cluster):
+    cluster = start_cluster(1, settings=PROMPT_CLEANUP | {"group.share.heartbeat.interval.ms": 200})
+    topic = cluster.create(config={"cleanup.policy": "compact", "max.compaction.lag.ms": 100})
+    kept = sorted({*range(1, 3000, 250), 2999})
+    sent = [{"key": b"%d" % (n if n in kept else 2999), "value": b"%d" % n} for n in range(3000)]
+    write(cluster, topic, sent, batch_num_messages=7)
+    eventually(lambda: [r.offset() for r in read(cluster, topic)] == kept, "it is compacted")
+    group, seen = new_group(cluster), []
+    cluster.brokers[1].stop()
+    cluster.start(cluster.brokers[1])
+
+    def drain(member):
+        seen.extend(record.offset() for record in work(member)[0])
+        return len(seen) >= len(kept)
+
+    with consumers(cluster, group, topic, 1) as [member]:
+        eventually(lambda: drain(member), "the queue is drained")
+    [partition] = Commands(cluster).json("group", "describe", group)["partitions"]
+    assert (seen, partition["lag_records"]) == (kept, 0)
 
 
 @pytest.mark.parametrize("fault", [Node.kill, Node.stop])

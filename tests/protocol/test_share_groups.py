@@ -162,3 +162,15 @@ def test_changes_to_offsets_are_audited_and_hidden_topics_are_left_out(acl_clust
     denied = wire.TOPIC_AUTHORIZATION_FAILED
     assert (seen.progress(), seen.progress({topic.name: [0]})) == ({}, {(topic.name, 0): denied})
     assert seen.described_shares().error_code == denied
+
+
+def test_a_start_offset_past_the_end_becomes_the_end(client, group):
+    topic = client.create()
+    client.append(topic, TEN)
+    eventually(lambda: group.alter(topic, 2**63 - 1) == wire.NONE, "the group is made")
+    assert group.progress() == {(topic.name, 0): (2**63 - 1, 0)}
+    member = ShareMember(group, topic).join()
+    assert member.finds_nothing()
+    eventually(lambda: group.progress() == {(topic.name, 0): (10, 0)}, "the end is stored")
+    client.append(topic, TEN)
+    assert member.take() == [(10, 19, 1)]
