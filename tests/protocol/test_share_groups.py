@@ -174,3 +174,11 @@ def test_a_start_offset_past_the_end_becomes_the_end(client, group):
     eventually(lambda: group.progress() == {(topic.name, 0): (10, 0)}, "the end is stored")
     client.append(topic, TEN)
     assert member.take() == [(10, 19, 1)]
+
+
+def test_the_offsets_of_a_group_without_a_name_are_refused(sharded, client, group):
+    topic, nameless = client.create(), ShareGroup(sharded)
+    ShareMember(group, topic).join()
+    nameless.name = ""
+    refusals = nameless.alter(topic, 0), nameless.forget(topic), nameless.progress()
+    assert refusals == (wire.INVALID_GROUP_ID,) * 3

@@ -66,8 +66,12 @@ impl ShareGroup {
         ctx: &mut Context,
     ) -> Result<GroupResponse, ApiError> {
         let code = match request {
-            GroupRequest::Share(_) if ctx.group.is_empty() => {
-                return Err(ErrorCode::InvalidRequest.because("a group needs a name"));
+            GroupRequest::Share(request) if ctx.group.is_empty() => {
+                let code = match request {
+                    Request::Heartbeat(_) => ErrorCode::InvalidRequest,
+                    _ => ErrorCode::InvalidGroupId,
+                };
+                return Err(code.because("a group needs a name"));
             }
             GroupRequest::Share(request) => return self.decide(request, ctx),
             GroupRequest::Delete if self.members.is_empty() => {
