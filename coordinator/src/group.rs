@@ -112,7 +112,8 @@ impl Group {
             Consumer(group) => group.bytes(),
             Share(group) => group.members.bytes,
         };
-        let states = if let Share(group) = &self.membership { group.states.bytes } else { 0 };
+        let states =
+            if let Share(group) = &self.membership { group.states.bytes(ctx.group) } else { 0 };
         let own = GROUP_BYTES + ctx.group.len() + self.last_rebalance().cause.len();
         let bytes = (if self.is_dead() { 0 } else { own + members }, self.offsets.bytes() + states);
         let before = std::mem::replace(&mut self.counted, bytes);

@@ -6,6 +6,7 @@ import wire
 from cluster import eventually
 from members import RETRIABLE, Classic, Consumer, Group
 from raw_client import restart
+from share_members import ShareGroup, ShareMember, partition_results
 from txn_producer import TxnProducer, TxnProducerV2
 
 LIMIT = 200_000
@@ -132,3 +133,17 @@ def test_a_write_of_transactions_v2_is_refused_once_its_partition_does_not_fit(s
     assert [results[0].error_code, results[-1].error_code] == [wire.NONE, wire.POLICY_VIOLATION]
     assert "transaction.memory.max.bytes" in results[-1].error_message
     txn.finish(False)
+
+
+def test_a_share_partition_counts_its_groups_name_and_a_fetch_is_refused_in_javas_terms(start_node):
+    """Java's share consumer throws on an error that Kafka's fetches never return."""
+    group = ShareGroup(start_node({"offsets.memory.max.bytes": LIMIT}), "g" * (LIMIT // 10))
+    topic = group.create(partitions=20)
+    member = ShareMember(group, topic).join()
+
+    def refused():
+        return partition_results(member.try_fetch(partitions=range(20), max_wait_ms=100))
+
+    for result in eventually(refused, "the memory runs out", 10):
+        assert result.error_code == wire.UNKNOWN_SERVER_ERROR
+        assert "offsets.memory.max.bytes" in result.error_message

@@ -182,3 +182,12 @@ def test_the_offsets_of_a_group_without_a_name_are_refused(sharded, client, grou
     nameless.name = ""
     refusals = nameless.alter(topic, 0), nameless.forget(topic), nameless.progress()
     assert refusals == (wire.INVALID_GROUP_ID,) * 3
+
+
+def test_a_small_request_cannot_store_a_long_name_without_bound(sharded, client):
+    topic, group = client.create(), ShareGroup(sharded, "g" * 30_000)
+    eventually(lambda: group.alter(topic, 0) == wire.NONE, "the group is made")
+    topics = [{"topic_name": topic.name, "partitions": [{"start_offset": 1}] * 1000}]
+    response = group.request("AlterShareGroupOffsets", group_id=group.name, topics=topics)
+    assert response.error_code == wire.INVALID_COMMIT_OFFSET_SIZE
+    assert group.progress() == {(topic.name, 0): (0, 0)}

@@ -8,7 +8,7 @@ use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, Topic
 use serde::{Deserialize, Serialize};
 
 use crate::request::share::{Response, ShareState, StateEpoch};
-use crate::{Context, Record, api_error, work};
+use crate::{Context, MAX_STORED_BYTES, Record, api_error, work};
 
 /// The memory of a partition's state apart from its ranges, and of each range.
 const PARTITION_BYTES: usize = 192;
@@ -17,7 +17,7 @@ const RANGE_BYTES: usize = 24;
 #[derive(Default)]
 pub(crate) struct States {
     by_partition: BTreeMap<PartitionId, Stored>,
-    pub bytes: usize,
+    bytes: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,6 +41,12 @@ impl States {
         self.by_partition.is_empty()
     }
 
+    /// The memory that the states count as. That includes the group's name, which each one's
+    /// tombstone will have.
+    pub fn bytes(&self, group: &str) -> usize {
+        self.bytes + self.by_partition.len() * group.len()
+    }
+
     pub fn set(&mut self, id: PartitionId, stored: Option<Stored>) {
         self.bytes += stored.as_ref().map_or(0, Stored::bytes);
         let old = match stored {
@@ -61,8 +67,9 @@ impl States {
         ids: impl Iterator<Item = PartitionId>,
         ctx: &mut Context,
     ) -> Result<(), ApiError> {
-        let growth = ids.filter(|id| !self.by_partition.contains_key(id)).count() * PARTITION_BYTES;
-        let held = (!self.is_empty()).then_some(self.bytes);
+        let new = ids.filter(|id| !self.by_partition.contains_key(id)).count();
+        let growth = new * (PARTITION_BYTES + ctx.group.len());
+        let held = (!self.is_empty()).then_some(self.bytes(ctx.group));
         ctx.offset_memory.admit(growth, held, ErrorCode::InvalidCommitOffsetSize)
     }
 
@@ -128,6 +135,10 @@ impl States {
         offsets: Vec<(PartitionId, Offset)>,
         ctx: &mut Context,
     ) -> Result<Vec<Option<ErrorCode>>, ApiError> {
+        if offsets.len() * (ctx.group.len() + size_of::<PartitionId>()) > MAX_STORED_BYTES {
+            let cause = "the offsets take more than 16 MiB, with the group's name for each";
+            return Err(ErrorCode::InvalidCommitOffsetSize.because(cause));
+        }
         self.admit(offsets.iter().map(|(id, _)| *id), ctx)?;
         let alter = |(id, offset)| match ctx.image.partition(id) {
             None => Some(ErrorCode::UnknownTopicOrPartition),

@@ -282,8 +282,10 @@ impl ShareLeader {
             ErrorCode::FencedLeaderEpoch if is_loading => {
                 code.because("the partition has a later leader")
             }
+            // Java's share consumer logs this code and fetches again. It would throw on the other.
             ErrorCode::InvalidCommitOffsetSize if is_loading => {
-                code.because("the group's coordinator has reached offsets.memory.max.bytes")
+                let cause = "the group's coordinator has reached offsets.memory.max.bytes";
+                ErrorCode::UnknownServerError.because(cause)
             }
             _ => {
                 self.store.is_dirty = !is_loading;
