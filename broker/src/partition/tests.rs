@@ -1,18 +1,23 @@
 //! One partition's leader, with its log on a disk in memory and its jobs run on the spot.
 
 use penstock_config::NodeConfig;
+use penstock_coordinator::share::{RecordLimit, ShareMember};
 use penstock_core::batch::{Batch, BatchBuilder};
 use penstock_core::metadata::{Broker, FeatureLevel, Image, Topic};
 use penstock_core::{BrokerEpoch, Codec, Now, TopicId, Uuid};
 use penstock_protocol::ConnectionId;
 use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::{FetchPosition, Fetchers};
+use penstock_storage::StorageError;
 use penstock_storage::disk::{Disk, MemoryDisk};
 use penstock_storage::log::Records;
 
 use super::*;
 use crate::capacity::{Capacity, Resources};
-use crate::message::{Append, JobResult, Read, Recipient, ReplicaChange, ShardMessage};
+use crate::message::{
+    Acquire, Append, JobResult, Read, Recipient, ReplicaChange, ShardMessage, ShareRequest,
+    ShareResponse,
+};
 use crate::node::Node;
 use crate::view::TopicView;
 
@@ -35,6 +40,7 @@ struct Rig {
     from_memory: usize,
     /// Whether a follower's read stays as a watch, as in a fetch session.
     followers_watch: bool,
+    shared: Vec<ShareResponse>,
 }
 
 fn batch(sequence: i32) -> Batch {
@@ -70,6 +76,7 @@ impl Rig {
             last_state: None,
             from_memory: 0,
             followers_watch: false,
+            shared: Vec::new(),
         };
         let dir = Path::new("data/t-0").into();
         rig.assign(1, &[1, 2, 3], ReplicaChange::Add { id: ID, dir, is_found: false });
@@ -139,6 +146,7 @@ impl Rig {
                         self.from_memory += usize::from(!in_memory.is_empty());
                     }
                 }
+                ShardMessage::Response(_, ShardResponse::Share(_, it)) => self.shared.push(it),
                 _ => {}
             }
         }
@@ -187,6 +195,16 @@ impl Rig {
             may_defer: false,
         };
         self.send(10 + id as u64, PartitionRequest::Read(read));
+        self.run();
+    }
+
+    /// Asks for a record as a share group's member.
+    fn acquire(&mut self) {
+        let member = Arc::new(ShareMember { connection: 1, id: "m".into(), group: "g".into() });
+        let limit = RecordLimit { max_records: 1, is_strict: false };
+        let acquire =
+            Acquire { limit, max_bytes: 1, at_least_one: true, min_bytes: 0, is_first: true };
+        self.send(1, PartitionRequest::Share(member, ShareRequest::Acquire(acquire)));
         self.run();
     }
 
@@ -382,4 +400,19 @@ fn a_new_leader_takes_an_unknown_producers_retry_only_if_records_were_deleted() 
     rig.replicas.wake_partition(ID).unwrap().storage.log_mut().unwrap().advance_start(Offset(1));
     assert_eq!([rig.produce_as(7, 5), rig.produce_as(7, 6)], [refused; 2]);
     assert_eq!([rig.produce_as(7, 5), rig.produce_as(7, 6)], [Ok(1), Ok(2)]);
+}
+
+#[test]
+fn a_replica_that_has_failed_sends_a_share_fetch_on_once_another_leads() {
+    let mut rig = Rig::new();
+    let error = StorageError::FromTheFuture { path: "file".into(), version: 99 };
+    rig.replicas.wake_partition(ID).unwrap().go_offline(&error, None, &mut rig.ctx);
+    rig.acquire();
+    rig.assign(2, &[2, 3], ReplicaChange::Update(ID));
+    rig.acquire();
+    let [ShareResponse::Failed(before), ShareResponse::Failed(after)] = &rig.shared[..] else {
+        panic!("both fetches must fail")
+    };
+    assert_eq!(before.code, ErrorCode::KafkaStorageError);
+    assert_eq!(after.code, ErrorCode::NotLeaderOrFollower);
 }

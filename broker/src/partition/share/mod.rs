@@ -84,7 +84,12 @@ impl Replica {
         request: ShareRequest,
         ctx: &mut Context,
     ) {
-        if let Err(code) = self.check_leader(LeaderEpoch::NONE, ctx.me()) {
+        // Java's share consumer stays with a broker whose log has failed until it gets this code.
+        let served = match self.state.leader == Some(ctx.me()) {
+            true => self.check_leader(LeaderEpoch::NONE, ctx.me()),
+            false => Err(ErrorCode::NotLeaderOrFollower),
+        };
+        if let Err(code) = served {
             let refusal =
                 request.refusal(|| code.because("this broker does not serve the partition"));
             return refusal.into_iter().for_each(|it| respond(reply_to, self.id, it, ctx));
