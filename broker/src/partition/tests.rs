@@ -416,3 +416,15 @@ fn a_replica_that_has_failed_sends_a_share_fetch_on_once_another_leads() {
     assert_eq!(before.code, ErrorCode::KafkaStorageError);
     assert_eq!(after.code, ErrorCode::NotLeaderOrFollower);
 }
+
+/// The rig has no coordinator, so a read of the state is refused at once, which ends in an offer.
+#[test]
+fn a_share_partition_reads_no_state_while_a_worker_thread_has_the_log() {
+    let mut rig = Rig::new();
+    let log = rig.replicas.wake_partition(ID).unwrap().lend_log();
+    rig.acquire();
+    assert!(matches!(rig.shared[..], [ShareResponse::Watching]));
+    rig.replicas.wake_partition(ID).unwrap().opened(log, &rig.ctx);
+    rig.run();
+    assert!(matches!(rig.shared[1..], [ShareResponse::Offer]));
+}

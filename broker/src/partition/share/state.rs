@@ -148,6 +148,8 @@ impl ShareLeader {
             Phase::Resetting(_) => return true,
             _ if store.is_asking || (store.is_failing() && !is_due) => return true,
             Phase::Loading if self.queue.is_empty() => return false,
+            // The state is of no use without the log, and each read is a write for the coordinator.
+            Phase::Loading if replica.log().is_none() => return true,
             Phase::Loading => StateRequest::Read(leader_epoch),
             Phase::Active(..) if !(store.is_dirty || is_due) => return true,
             Phase::Active(_, partition)
