@@ -273,7 +273,9 @@ def test_deleted_records_are_not_delivered_again(client, group, topic, member):
     waiting = member.start_fetch(max_wait_ms=30_000)
     client.delete(topic.name)
     [result] = partition_results(member.session.read_response(waiting))
-    assert result.error_code in (wire.UNKNOWN_TOPIC_ID, wire.NOT_LEADER_OR_FOLLOWER)
+    # The code depends on which shard has heard of the deletion.
+    unknown = wire.UNKNOWN_TOPIC_ID, wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert result.error_code in (*unknown, wire.NOT_LEADER_OR_FOLLOWER)
 
 
 def test_a_broker_has_a_limit_on_sessions(start_node):
