@@ -1,0 +1,72 @@
+"""The brokers' CPU time for draining one partition of 16 KB batches: eight share consumers against
+one plain consumer."""
+
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from confluent_kafka import Consumer, ShareConsumer, TopicPartition
+
+from clients import write
+from commands import Commands
+from raw_client import fresh_name
+
+ROUNDS, MEMBERS, BATCH_BYTES = 5, 8, 16_384
+# Both clients' default `max.poll.records`.
+POLL_RECORDS = 500
+
+
+def cpu_seconds(cluster):
+    tasks = (Path(f"/proc/{node.process.pid}/task") for node in cluster.brokers.values())
+    files = (path for task in tasks for path in task.glob("*/schedstat"))
+    return sum(int(path.read_text().split()[0]) for path in files) / 1e9
+
+
+def drain_plainly(cluster, topic, count, **settings):
+    settings |= {"group_id": "unused", "enable_auto_commit": False, "fetch_queue_backoff_ms": 1}
+    consumer = Consumer(cluster.client(**settings))
+    consumer.assign([TopicPartition(topic, 0, 0)])
+    start = cpu_seconds(cluster)
+    while count > 0:
+        count -= len(consumer.consume(min(count, POLL_RECORDS), 30))
+    spent = cpu_seconds(cluster) - start
+    consumer.close()
+    return spent
+
+
+def drain_shared(cluster, topic, count):
+    group, counts = fresh_name(), [0] * MEMBERS
+    Commands(cluster).raw("group", "alter", group, "-c", "share.auto.offset.reset=earliest")
+
+    def work(index):
+        with ShareConsumer(cluster.client(group_id=group)) as member:
+            member.subscribe([topic])
+            while sum(counts) < count:
+                counts[index] += len(member.poll(0.1))
+
+    start = cpu_seconds(cluster)
+    with ThreadPoolExecutor(MEMBERS) as pool:
+        list(pool.map(work, range(MEMBERS)))
+    assert all(counts)
+    return cpu_seconds(cluster) - start
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize(("record_bytes", "count"), [(1024, 1 << 20), (100, 1 << 21)])
+def test_what_a_share_group_costs(start_cluster, nodes, record_bytes, count):
+    cluster = start_cluster(nodes, settings={"num.shards": 1})
+    topic, value = cluster.create(replicas=nodes), bytes(record_bytes)
+    for _ in range(count >> 15):
+        write(cluster, topic, [value] * (1 << 15), batch_size=BATCH_BYTES, linger_ms=100)
+    alike = {"max_partition_fetch_bytes": POLL_RECORDS * (record_bytes + 10) + BATCH_BYTES // 2}
+    ratios = {"at its defaults": [], "with fetches of the same size": []}
+    for _ in range(ROUNDS):
+        shared = drain_shared(cluster, topic, count)
+        for measured, settings in zip(ratios.values(), [{}, alike], strict=True):
+            measured.append(shared / drain_plainly(cluster, topic, count, **settings))
+    for name, it in ratios.items():
+        figure = f"{statistics.median(it):.2f} ({min(it):.2f} to {max(it):.2f})"
+        print(f"{nodes} nodes, {record_bytes} B records: {figure} times a plain consumer {name}")
+    print(f"The last drain took {shared:.2f} s of CPU.")
