@@ -263,7 +263,7 @@ impl Plan {
         (topic, rng.usize(..partitions))
     }
 
-    fn has_groups(&self) -> bool {
+    pub fn has_groups(&self) -> bool {
         self.group.is_some() || self.delivery_limit.is_some()
     }
 

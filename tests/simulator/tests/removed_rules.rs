@@ -56,9 +56,9 @@ caught! {
     without_the_late_request_rule_a_transaction_splits: LateRequests, Transactions, 41, [Atomicity];
     without_the_epoch_bump_transactions_share_an_epoch: EpochBump, Transactions, 0, [Checker::EpochBump];
     without_the_implicit_add_a_transaction_gets_no_marker: ImplicitAdd, Transactions, 0, [Completion, Atomicity, Convergence];
-    without_stored_share_state_an_accepted_record_returns: StoredShareState, Shares, 0, [Shares];
-    without_state_epochs_a_former_leader_delivers: StateEpoch, Shares, 0, [Shares];
-    without_stored_in_flight_records_a_failover_skips_them: StoredInFlight, Shares, 0, [Shares];
+    without_stored_share_state_an_accepted_record_returns: StoredShareState, Shares, 2, [Shares];
+    without_state_epochs_a_former_leader_delivers: StateEpoch, Shares, 9, [Shares];
+    without_stored_in_flight_records_a_failover_skips_them: StoredInFlight, Shares, 1, [Shares];
     without_deferred_reads_a_stuck_partition_stalls_others: DeferredReads, Liveness, 27, [Liveness];
     without_the_io_timeout_a_hung_disk_keeps_leading: IoTimeout, Liveness, 3, [Liveness];
     without_a_kept_coordinator_other_groups_wait: KeptCoordinator, Liveness, 7, [Liveness];

@@ -123,6 +123,10 @@ impl ShareConsumer {
         let indexes = (0..env.plan.partitions).filter(|index| {
             (is_fetch && led.contains(index)) || all.keys().any(|id| id.0 == *index)
         });
+        if env.faults_are_over() {
+            // Small fetches would not catch up in the time that the cluster has to converge.
+            (self.max_records, self.max_bytes) = (500, 1 << 20);
+        }
         let (group, member) = (Some(SHARE_GROUP.name()), Some(self.id.clone()));
         if is_fetch {
             let request = ShareFetchRequest::default()

@@ -39,7 +39,7 @@ pub fn flip(machines: &[Machine], earlier: &[Flip], env: &mut Environment) -> Op
             // Replicas that have compacted differently cannot repair each other.
             let is_compacted = match topic {
                 TOPIC => env.plan.compacts,
-                _ => env.plan.group.is_some(),
+                _ => env.plan.has_groups(),
             };
             let at = env.rng.usize(..reach);
             // At feature level 1 nothing confirms the leader epoch of a log's last batch.
