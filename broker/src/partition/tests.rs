@@ -1,9 +1,10 @@
 //! One partition's leader, with its log on a disk in memory and its jobs run on the spot.
 
 use penstock_config::NodeConfig;
-use penstock_coordinator::share::{RecordLimit, ShareMember};
+use penstock_coordinator::share::{RecordLimit, ShareMember, ShareState};
 use penstock_core::batch::{Batch, BatchBuilder};
 use penstock_core::metadata::{Broker, FeatureLevel, Image, Topic};
+use penstock_core::protocol::OFFSETS_TOPIC;
 use penstock_core::{BrokerEpoch, Codec, Now, TopicId, Uuid};
 use penstock_protocol::ConnectionId;
 use penstock_protocol::fetch_response::PartitionState;
@@ -15,8 +16,8 @@ use penstock_storage::log::Records;
 use super::*;
 use crate::capacity::{Capacity, Resources};
 use crate::message::{
-    Acquire, Append, JobResult, Read, Recipient, ReplicaChange, ShardMessage, ShareRequest,
-    ShareResponse,
+    Acquire, Append, JobResult, Read, Recipient, ReplicaChange, RpcResponse, ShardMessage,
+    ShareRequest, ShareResponse,
 };
 use crate::node::Node;
 use crate::view::TopicView;
@@ -41,6 +42,10 @@ struct Rig {
     /// Whether a follower's read stays as a watch, as in a fetch session.
     followers_watch: bool,
     shared: Vec<ShareResponse>,
+}
+
+fn share_member() -> Arc<ShareMember> {
+    Arc::new(ShareMember { connection: 1, id: "m".into(), group: "g".into() })
 }
 
 fn batch(sequence: i32) -> Batch {
@@ -200,11 +205,10 @@ impl Rig {
 
     /// Asks for a record as a share group's member.
     fn acquire(&mut self) {
-        let member = Arc::new(ShareMember { connection: 1, id: "m".into(), group: "g".into() });
         let limit = RecordLimit { max_records: 1, is_strict: false };
         let acquire =
             Acquire { limit, max_bytes: 1, at_least_one: true, min_bytes: 0, is_first: true };
-        self.send(1, PartitionRequest::Share(member, ShareRequest::Acquire(acquire)));
+        self.send(1, PartitionRequest::Share(share_member(), ShareRequest::Acquire(acquire)));
         self.run();
     }
 
@@ -427,4 +431,33 @@ fn a_share_partition_reads_no_state_while_a_worker_thread_has_the_log() {
     rig.replicas.wake_partition(ID).unwrap().opened(log, &rig.ctx);
     rig.run();
     assert!(matches!(rig.shared[1..], [ShareResponse::Offer]));
+}
+
+#[test]
+fn a_record_that_its_member_was_never_sent_has_had_no_delivery() {
+    let mut rig = Rig::new();
+    rig.produce(&[0], false);
+    [2, 3].into_iter().for_each(|follower| rig.fetch(follower, 1));
+    // The partition stands in for the coordinator's too, which the test answers for.
+    let mut view = View::clone(&rig.ctx.view);
+    view.by_name.insert(OFFSETS_TOPIC.into(), view.by_id[&ID.topic].clone());
+    rig.ctx.view = Arc::new(view);
+    rig.acquire();
+    let Recipient::SharePartition(slot, key) = rig.ctx.rpcs[0].reply_to.address.recipient else {
+        panic!("the share partition reads its state")
+    };
+    let state = RpcResponse::ShareState(1, Some(ShareState::starting_at(Offset(0))));
+    rig.replicas.wake(slot).unwrap().share_response(
+        key,
+        ShardResponse::Rpc(1, Ok(state)),
+        &mut rig.ctx,
+    );
+    for _ in 0..2 {
+        rig.acquire();
+        let Some(ShareResponse::Acquired(_, acquired)) = rig.shared.pop() else {
+            panic!("it gets the record")
+        };
+        assert_eq!(acquired, [(Offset(0)..Offset(1), 1)]);
+        rig.send(1, PartitionRequest::Share(share_member(), ShareRequest::Release));
+    }
 }

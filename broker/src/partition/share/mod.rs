@@ -204,6 +204,11 @@ impl ShareLeader {
             ShareRequest::Release => {
                 self.queue.leave(reply_to);
                 if let Phase::Active(_, partition) = &mut self.phase {
+                    // Records that were never sent have had no delivery.
+                    for acquired in self.store.unsent_to(member) {
+                        partition.give_back(&acquired, member);
+                        self.store.is_dirty = true;
+                    }
                     self.store.is_dirty |=
                         partition.release(member, &self.settings, &mut ctx.counts.shares);
                 }

@@ -98,6 +98,11 @@ impl Store {
         Some(first.deadline_ms - WRITE_TIMEOUT_MS)
     }
 
+    pub fn unsent_to(&self, member: &Arc<ShareMember>) -> Vec<AcquiredRecords> {
+        let acquisitions = self.awaiting.iter().filter_map(|it| it.acquisition.as_ref());
+        acquisitions.filter(|it| it.0 == *member).map(|it| it.1.clone()).collect()
+    }
+
     pub fn next_deadline(&self) -> Option<Millis> {
         let own = (!self.is_asking && self.due_ms > 0).then_some(self.due_ms);
         own.into_iter().chain(self.awaiting.front().map(|first| first.deadline_ms)).min()
