@@ -45,7 +45,7 @@ struct Rig {
 }
 
 fn share_member() -> Arc<ShareMember> {
-    Arc::new(ShareMember { connection: 1, id: "m".into(), group: "g".into() })
+    Arc::new(ShareMember { connection: 1, session: 1, id: "m".into(), group: "g".into() })
 }
 
 fn batch(sequence: i32) -> Batch {

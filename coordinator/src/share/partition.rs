@@ -14,10 +14,13 @@ use crate::request::share::ShareState;
 /// The most records by which the rest of a batch may exceed the limit on record locks.
 const MAX_OVERSHOOT: i64 = 10_000;
 
-/// A member of a share group, on one connection.
+/// A member of a share group, in one session.
 #[derive(Debug, PartialEq, Eq)]
 pub struct ShareMember {
     pub connection: u64,
+    /// A random number. After a move between shards, the requests of a connection's next session may
+    /// overtake the release of its last one.
+    pub session: u64,
     pub id: Box<str>,
     pub group: Arc<str>,
 }
@@ -317,7 +320,7 @@ impl SharePartition {
         ended.into_iter().map(unlock).sum()
     }
 
-    /// Releases what a member has acquired on one connection. Returns true if that was anything.
+    /// Releases what a member has acquired in one session. Returns true if that was anything.
     pub fn release(
         &mut self,
         member: &ShareMember,

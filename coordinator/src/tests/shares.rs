@@ -40,7 +40,12 @@ impl Model {
         let settings = config().of_group(&Image::default(), "g").share;
         let settings = ShareSettings { max_record_locks: 100, ..settings };
         let member = |at| {
-            Arc::new(ShareMember { connection: at, id: at.to_string().into(), group: "g".into() })
+            Arc::new(ShareMember {
+                connection: at,
+                session: 0,
+                id: at.to_string().into(),
+                group: "g".into(),
+            })
         };
         Self {
             partition: SharePartition::new(

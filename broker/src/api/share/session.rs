@@ -94,7 +94,11 @@ impl ShareSession {
         }
     }
 
-    fn open(share: &ShareCall, connection: ConnectionNumber, ctx: &Context) -> Outcome<Box<Self>> {
+    fn open(
+        share: &ShareCall,
+        connection: ConnectionNumber,
+        ctx: &mut Context,
+    ) -> Outcome<Box<Self>> {
         let permits = ctx
             .node
             .share_sessions
@@ -107,6 +111,7 @@ impl ShareSession {
         })?;
         let member = Arc::new(ShareMember {
             connection,
+            session: ctx.rng.u64(..),
             id: (*share.member).into(),
             group: (*share.group).into(),
         });
