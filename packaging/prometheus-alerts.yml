@@ -139,6 +139,14 @@ groups:
           summary: "Reads or writes of logs fail on {{ $labels.instance }}."
           action: Read the node's log and dmesg. If the device is failing, run `penstock cluster drain`.
 
+      - alert: PenstockUploadsFailing
+        expr: penstock_remote_failing_partitions > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot upload {{ $labels.topic }} to the bucket, so its disk fills."
+          action: Run `penstock cluster status`, which gives the bucket's error.
+
   - name: penstock-performance
     rules:
       - alert: PenstockShardUnresponsive

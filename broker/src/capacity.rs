@@ -39,6 +39,11 @@ pub struct Capacity {
     pub load_window_ms: Millis,
     /// The most that one step of a move between log directories copies.
     pub copy_step_bytes: u64,
+    /// Each shard's memory for records from the bucket.
+    pub chunk_cache_bytes: usize,
+    /// How often a leader sweeps its partition in the bucket, since a deposed leader's upload may end
+    /// at any time.
+    pub remote_sweep_ms: Millis,
 }
 
 impl Resources {
@@ -77,6 +82,11 @@ impl Capacity {
             replicas_per_turn: 500,
             load_window_ms: 250,
             copy_step_bytes: 4 << 20,
+            remote_sweep_ms: 24 * 3_600_000,
+            chunk_cache_bytes: config
+                .remote
+                .cache_bytes
+                .map_or((64 << 20).min(memory / 16 / sharers), |all| all / sharers),
         }
     }
 }

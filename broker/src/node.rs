@@ -12,6 +12,7 @@ use penstock_config::NodeConfig;
 use penstock_coordinator::Memory;
 use penstock_core::metadata::{Image, cordon};
 use penstock_core::{ErrorCode, Millis, NodeId, PartitionId};
+use penstock_remote::Remote;
 use penstock_security::audit::{AuditLog, Event};
 use penstock_security::oauth::TokenValidator;
 use penstock_storage::disk::SharedDisk;
@@ -58,6 +59,8 @@ pub struct Node {
     pub coordinator_memory: Memory,
     pub telemetry: Telemetry,
     pub reporter: OnceLock<Box<dyn Reporter>>,
+    /// The bucket of tiered storage, if that is on.
+    pub remote: Option<Remote>,
     pub audit_log: Option<Arc<AuditLog>>,
     /// By index into `listeners`, for those that take OAuth tokens.
     pub token_validators: BTreeMap<usize, Arc<TokenValidator>>,
@@ -102,6 +105,7 @@ impl Node {
             coordinator_memory: Memory::default(),
             telemetry: Telemetry::default(),
             reporter: OnceLock::new(),
+            remote: None,
             audit_log: None,
             token_validators: BTreeMap::new(),
             overdue_shards: config.log_dirs.iter().map(|_| AtomicUsize::new(0)).collect(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use penstock_controller::Request;
-use penstock_core::{Millis, Now, PartitionId, ProducerId};
+use penstock_core::{ErrorCode, Millis, Now, PartitionId, ProducerId};
 use penstock_protocol::{ConnectionId, ReadInterest};
 use penstock_replication::Fetchers;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
@@ -19,7 +19,8 @@ use crate::context::{Context, Lateness, Pressure, Warning};
 use crate::coordinator::Coordinators;
 use crate::message::{
     ControlMessage, ControllerReplyTo, JobResult, Message, MoveMessage, Pool, Recipient,
-    ReplicaChange, ReplyTo, RpcResponse, ShardMessage, ShardResponse, Slot, ToControl,
+    RemoteJobResult, ReplicaChange, ReplyTo, RpcResponse, ShardMessage, ShardResponse, Slot,
+    ToControl,
 };
 use crate::metrics::{Counts, Micros, Served};
 use crate::node::{ConnectionNumber, Node};
@@ -379,6 +380,11 @@ impl Shard {
                     replica.repair_answered(number, outcome.and_then(RpcResponse::repair), ctx);
                 }
             }
+            (Recipient::History(slot), ShardResponse::Rpc(_, outcome)) => {
+                if let Some(replica) = self.replicas.wake(slot) {
+                    replica.history_arrived(outcome, ctx);
+                }
+            }
             (Recipient::SharePartition(slot, key), response) => {
                 if let Some(replica) = self.replicas.wake(slot) {
                     replica.share_response(key, response, ctx);
@@ -400,6 +406,14 @@ impl Shard {
                 Some(replica) => replica.copied(copy, outcome, ctx),
                 None => ctx.remove_dir(copy.dir().into()),
             },
+            JobResult::Remote(slot, result) => match (self.replicas.wake(slot), result) {
+                (Some(replica), result) => replica.remote_job_done(result, ctx),
+                (None, RemoteJobResult::LookedUp(reply_to, ..)) => ctx
+                    .out
+                    .respond(reply_to, ShardResponse::query_error(ErrorCode::NotLeaderOrFollower)),
+                (None, _) => {}
+            },
+            JobResult::TopicsSwept(outcome) => ctx.topics_swept(outcome),
             JobResult::Probed(log_dir) => ctx.probed(log_dir),
             JobResult::Renamed(removal, outcome) => self.replicas.renamed(removal, outcome, ctx),
             JobResult::Offloaded(reply_to, result) => {
@@ -531,6 +545,9 @@ impl Shard {
         }
         if let Some(epochs) = take_any(&mut updates.later_epochs) {
             report(Request::RaiseLeaderEpochs(epochs));
+        }
+        if let Some(commits) = take_any(&mut updates.remote_commits) {
+            report(Request::CommitRemoteLogs(commits));
         }
         if let Some(partitions) = take_any(&mut updates.damaged) {
             report(Request::ReplicaDamaged { broker_epoch, partitions });

@@ -7,7 +7,8 @@ use kafka_protocol::messages::DescribeLogDirsRequest;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_log_dirs_response::DescribeLogDirsResult;
 use penstock_core::NodeId;
-use penstock_core::protocol::{DAMAGE_TAG, FETCH_FAILURE_TAG};
+use penstock_core::protocol::{DAMAGE_TAG, FETCH_FAILURE_TAG, REMOTE_LOG_TAG};
+use penstock_core::tag_values::{RemoteLogReport, TagValue};
 
 use crate::{Client, Partition, Result, TopicPartition, by_topic, check};
 
@@ -39,6 +40,8 @@ pub struct LogDir {
     pub futures: HashMap<TopicPartition, u64>,
     /// The offsets that the directory's replicas cannot serve. Only Penstock reports these.
     pub damage: Vec<(TopicPartition, Range<i64>)>,
+    /// The tiered partitions that the directory's replicas lead. Only Penstock reports these.
+    pub remote_logs: BTreeMap<TopicPartition, RemoteLogReport>,
 }
 
 /// The size and free space of the filesystem that holds a log directory.
@@ -65,6 +68,7 @@ impl LogDir {
     fn read(dir: &DescribeLogDirsResult) -> Self {
         let (mut replicas, mut damage) = (HashMap::new(), Vec::new());
         let (mut fetch_failures, mut futures) = (BTreeSet::new(), HashMap::new());
+        let mut remote_logs = BTreeMap::new();
         for topic in &dir.topics {
             for replica in &topic.partitions {
                 let id = TopicPartition::new(&topic.name, replica.partition_index);
@@ -80,6 +84,9 @@ impl LogDir {
                 }
                 let failure = replica.unknown_tagged_fields.get(&FETCH_FAILURE_TAG);
                 fetch_failures.extend(failure.map(|text| String::from_utf8_lossy(text).into()));
+                let remote = replica.unknown_tagged_fields.get(&REMOTE_LOG_TAG);
+                remote_logs
+                    .extend(remote.and_then(|it| Some((id.clone(), RemoteLogReport::decode(it)?))));
                 replicas.insert(id, size);
             }
         }
@@ -93,6 +100,7 @@ impl LogDir {
             replicas,
             futures,
             damage,
+            remote_logs,
         }
     }
 }
@@ -104,6 +112,15 @@ impl Client {
         let replicas = |dirs: Vec<LogDir>| dirs.into_iter().flat_map(|dir| dir.replicas).collect();
         let described = self.log_dirs_with(partitions).into_iter();
         Sizes(described.map(|(broker, dirs)| (broker, dirs.map(replicas))).collect())
+    }
+
+    /// What the leaders of those of these partitions that are tiered have in the bucket.
+    pub fn remote_logs<'a>(
+        &mut self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> BTreeMap<TopicPartition, RemoteLogReport> {
+        let dirs = self.log_dirs_with(partitions).into_values().flatten().flatten();
+        dirs.flat_map(|dir| dir.remote_logs).collect()
     }
 
     /// Describes each live broker's log directories, limited to these partitions, without retries.

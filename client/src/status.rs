@@ -61,6 +61,8 @@ pub struct BrokerStatus {
     pub offline_dirs: Vec<String>,
     /// Why the broker cannot replicate from other brokers.
     pub fetch_failures: BTreeSet<String>,
+    /// The tiered partitions that the broker cannot upload, each with the cause.
+    pub upload_failures: Vec<(TopicPartition, String)>,
 }
 
 impl Status {
@@ -91,6 +93,7 @@ impl Status {
                 broker.full_dirs.as_ref().is_none_or(Vec::is_empty)
                     && broker.offline_dirs.is_empty()
                     && broker.fetch_failures.is_empty()
+                    && broker.upload_failures.is_empty()
             }
             BrokerState::Unreachable => false,
             BrokerState::Down => broker.replicas == 0,
@@ -124,6 +127,10 @@ impl Client {
                 each().filter(|dir| dir.is_offline).map(|dir| dir.path.clone()).collect();
             let fetch_failures =
                 each().flat_map(|dir| dir.fetch_failures.iter().cloned()).collect();
+            let remote_logs = each().flat_map(|dir| &dir.remote_logs);
+            let upload_failures = remote_logs
+                .filter_map(|(id, it)| Some((id.clone(), it.failure.clone()?)))
+                .collect();
             let leaders = metadata.partitions().filter(|p| p.leader == Some(id)).count();
             let replicas = metadata.partitions().filter(|p| p.replicas.contains(&id)).count();
             BrokerStatus {
@@ -137,6 +144,7 @@ impl Client {
                 full_dirs,
                 offline_dirs,
                 fetch_failures,
+                upload_failures,
             }
         });
         let brokers = brokers.collect();

@@ -4,6 +4,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
+use penstock_core::protocol::RESTORE_TAG;
+use penstock_core::tag_values::{Restoration, TagValue};
 
 use crate::{Client, Error, Result, Topic, check, ignore_code, sole_result, text};
 
@@ -22,7 +24,7 @@ impl Client {
         let existed = self.refresh(Some(&[&new.name])).is_ok_and(|seen| !seen.topics.is_empty());
         let created = self
             .retry_change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
-                client.submit_topic(new, false)
+                client.submit_topic(new, None, false)
             });
         match created {
             Err(error) if error.code() == Some(ResponseError::TopicAlreadyExists) => {
@@ -32,12 +34,27 @@ impl Client {
         }
     }
 
-    /// Has the controller validate a new topic without creating it.
-    pub fn check_topic(&mut self, new: &NewTopic) -> Result<()> {
-        self.retry(|client| client.submit_topic(new, true))
+    /// Creates a topic from objects that have been copied into the cluster's bucket.
+    pub fn restore_topic(&mut self, new: &NewTopic, restoration: &Restoration) -> Result<Topic> {
+        self.retry(|client| match client.refresh(Some(&[&new.name]))?.topics.pop() {
+            // An earlier attempt has succeeded.
+            Some(topic) if topic.id == Some(restoration.id) => Ok(()),
+            _ => client.submit_topic(new, Some(restoration), false),
+        })?;
+        self.await_partitions(&new.name, 0)
     }
 
-    fn submit_topic(&mut self, new: &NewTopic, validate_only: bool) -> Result<()> {
+    /// Has the controller validate a new topic without creating it.
+    pub fn check_topic(&mut self, new: &NewTopic) -> Result<()> {
+        self.retry(|client| client.submit_topic(new, None, true))
+    }
+
+    fn submit_topic(
+        &mut self,
+        new: &NewTopic,
+        restoration: Option<&Restoration>,
+        validate_only: bool,
+    ) -> Result<()> {
         let configs = new.configs.iter().map(|(key, value)| {
             CreatableTopicConfig::default().with_name(text(key)).with_value(Some(text(value)))
         });
@@ -45,7 +62,10 @@ impl Client {
             .with_name(text(&new.name))
             .with_num_partitions(new.partitions.unwrap_or(-1))
             .with_replication_factor(new.replication_factor.unwrap_or(-1))
-            .with_configs(configs.collect());
+            .with_configs(configs.collect())
+            .with_unknown_tagged_fields(
+                restoration.map(|it| (RESTORE_TAG, it.encode().into())).into_iter().collect(),
+            );
         let request = CreateTopicsRequest::default()
             .with_topics(vec![topic])
             .with_validate_only(validate_only)

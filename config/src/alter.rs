@@ -113,6 +113,7 @@ pub fn validate_topic_overrides(overrides: &Overrides) -> Result<(), ApiError> {
     for (key, value) in overrides {
         check(Resource::Topic.setting(key)?, value)?;
     }
+    super::remote::check_local_retention(overrides).map_err(invalid)?;
     let lag = |key| overrides.get(key).and_then(|value| value.trim().parse::<i64>().ok());
     match (lag("min.compaction.lag.ms"), lag("max.compaction.lag.ms")) {
         (Some(min), Some(max)) if min > max => Err(invalid(format!(

@@ -11,6 +11,10 @@ use super::syntax::{
 };
 use super::{groups, ignored_table, security_table, topic_table, transactions};
 
+const BUCKET_URL: Kind = Kind::CustomText(
+    "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or file:///PATH",
+    |text| super::remote::parse_storage_url(text).is_some(),
+);
 const LISTENERS: Kind =
     Custom("a list of NAME://HOST:PORT", |text| parse_listeners(text).is_some());
 pub(super) const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
@@ -245,8 +249,15 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "replica.selector.class", SELECTORS, "",
         "With RackAwareReplicaSelector, consumers that set client.rack fetch from a follower in that rack."),
 
-    row(Refused("Penstock has no tiered storage, so every record would stay on local disks"),
-        "remote.log.storage.system.enable", Bool, "false", "Turns on tiered storage."),
+    row(Supported, "remote.log.storage.system.enable", Bool, "false",
+        "Lets topics use tiered storage. Set it on every broker."),
+    row(Supported, "remote.log.storage.url", BUCKET_URL, "",
+        "The bucket and the prefix of tiered storage, the same on every broker. Penstock only."),
+    row(Supported, "remote.log.upload.interval.ms", Long(1, LONG), "600000",
+        "The longest that a record of a tiered topic waits for its segment to close before it is uploaded. Penstock only."),
+    row(Supported, "remote.log.cache.bytes", Long(-1, LONG), "-1",
+        "Memory for records that were read from the bucket. -1 means 64 MiB for each shard, up to a sixteenth of the memory. Penstock only."),
+
     row(Refused("Penstock cannot join a ZooKeeper cluster; copy the topics over instead"),
         "zookeeper.metadata.migration.enable", Bool, "false", "Migrates from ZooKeeper."),
     row(NO_PLUGINS, "create.topic.policy.class.name", Text, "", "A class that validates new topics."),

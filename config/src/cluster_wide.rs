@@ -9,7 +9,7 @@ use penstock_core::protocol::{CORDONED_LOG_DIRS, OFFSETS_TOPIC, TRANSACTIONS_TOP
 
 use super::layers::BrokerValues;
 use super::setting::Values;
-use super::{NodeConfig, Overrides, Source};
+use super::{CLEANUP_POLICY_DEFAULT, NodeConfig, Overrides, Source, TIERED_STORAGE};
 
 pub const UNCLEAN_ELECTION: &str = "unclean.leader.election.enable";
 const DEFAULT_FACTOR: &str = "default.replication.factor";
@@ -57,14 +57,17 @@ impl NodeConfig {
     }
 
     /// The settings that this node tells the controller: the cluster-wide ones, and a broker's log
-    /// directories with their cordons.
+    /// directories with their cordons, and what decides whether a topic may be tiered.
     pub fn for_controller(&self) -> Overrides {
         let mut settings = self.cluster_wide();
         if self.is_broker {
             let dirs = Vec::from_iter(self.absolute_log_dirs().map(|it| it.display().to_string()));
             settings.insert(cordon::LOG_DIRS.into(), dirs.join(","));
-            let cordoned = self.values.get_key_value(CORDONED_LOG_DIRS);
-            settings.extend(cordoned.map(|(name, list)| (name.clone(), list.clone())));
+            let set = [CORDONED_LOG_DIRS, TIERED_STORAGE, CLEANUP_POLICY_DEFAULT]
+                .map(|it| self.values.get_key_value(it));
+            settings.extend(
+                set.into_iter().flatten().map(|(name, value)| (name.clone(), value.clone())),
+            );
         }
         settings
     }

@@ -28,6 +28,7 @@ mod properties;
 mod providers;
 #[cfg(test)]
 mod reference;
+mod remote;
 mod secret;
 mod security;
 mod security_table;
@@ -66,11 +67,15 @@ pub use node::{DEFAULT_HTTP_LISTENER, IoBackend, MAX_CONTROLLERS, NodeConfig, Se
 pub use oauth::{TokenEndpoint, TokenValidation, Url};
 pub use properties::{Property, PropertyError, parse_properties, read_whole};
 pub use providers::resolve_for_client;
+pub use remote::{
+    CLEANUP_POLICY_DEFAULT, DELETE_ON_DISABLE, REMOTE_STORAGE, RemoteConfig, STORAGE_URL,
+    TIERED_STORAGE, TopicRemoteConfig, parse_storage_url,
+};
 pub use secret::Secret;
 pub use security::{AuditConfig, Incoming, Sasl, SecurityConfig};
 pub use setting::{ValueType, items};
 pub use sources::{Inputs, Notice, shown_key};
 pub use syntax::parse_voters;
 pub use tls::{ClientAuth, Store, Tls};
-pub use topic::{ThrottledReplicas, TopicConfig};
+pub use topic::{Retention, ThrottledReplicas, TopicConfig};
 pub use transactions::TransactionConfig;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use penstock_core::NodeId;
 
 use super::layers::BrokerValues;
+use super::remote::RemoteConfig;
 use super::setting::{Conflict, Values};
 use super::syntax::{parse_cpus, parse_endpoints, parse_voters};
 use super::{
@@ -84,6 +85,7 @@ pub struct NodeConfig {
     pub scrub_interval_ms: Option<i64>,
     pub scrub_bytes_per_second: u64,
     pub retention_check_interval_ms: u64,
+    pub remote: RemoteConfig,
     pub initial_task_delay_ms: u64,
     pub compaction_enabled: bool,
     pub compaction_memory_bytes: usize,
@@ -188,6 +190,7 @@ impl NodeConfig {
             max_producer_entries_per_shard: values.get("producer.state.max.entries.per.shard"),
             scrub_interval_ms: Some(values.get("log.scrub.interval.ms")).filter(|ms| *ms >= 0),
             scrub_bytes_per_second: values.get("log.scrub.max.bytes.per.second"),
+            remote: RemoteConfig::read(values)?,
             retention_check_interval_ms: values.get("log.retention.check.interval.ms"),
             initial_task_delay_ms: values.get("log.initial.task.delay.ms"),
             compaction_enabled: values.flag("log.cleaner.enable"),

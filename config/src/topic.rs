@@ -3,6 +3,7 @@
 use penstock_core::batch::BatchConfig;
 use penstock_core::{Codec, NodeId};
 
+use super::TopicRemoteConfig;
 use super::setting::{Values, items};
 
 /// A topic's effective settings. A limit of `i64::MAX` means no limit.
@@ -24,6 +25,7 @@ pub struct TopicConfig {
     pub retention_ms: Option<u64>,
     /// The retention size, or `None` for no limit.
     pub retention_bytes: Option<u64>,
+    pub remote: TopicRemoteConfig,
     pub delete_retention_ms: i64,
     pub min_compaction_lag_ms: i64,
     pub max_compaction_lag_ms: i64,
@@ -32,9 +34,28 @@ pub struct TopicConfig {
     pub follower_throttled_replicas: ThrottledReplicas,
 }
 
+/// How much of a log is kept. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Retention {
+    pub ms: Option<u64>,
+    pub bytes: Option<u64>,
+}
+
 impl TopicConfig {
+    pub fn retention(&self) -> Retention {
+        Retention {
+            ms: self.retention_ms.filter(|_| self.delete),
+            bytes: self.retention_bytes.filter(|_| self.delete),
+        }
+    }
+
+    /// How much of a tiered log is kept on the disk once it has been uploaded.
+    pub fn local_retention(&self) -> Retention {
+        Retention { ms: self.remote.local_retention_ms, bytes: self.remote.local_retention_bytes }
+    }
+
     pub(super) fn read(values: &impl Values) -> Self {
-        let policy = values.list("cleanup.policy");
+        let (policy, remote) = (values.list("cleanup.policy"), TopicRemoteConfig::read(values));
         let timestamp_limit = |name| match values.get(name) {
             i64::MAX => values.get("message.timestamp.difference.max.ms"),
             limit => limit,
@@ -57,7 +78,8 @@ impl TopicConfig {
             log_append_time: values.get::<String>("message.timestamp.type") == "LogAppendTime",
             timestamp_before_max_ms: timestamp_limit("message.timestamp.before.max.ms"),
             timestamp_after_max_ms: timestamp_limit("message.timestamp.after.max.ms"),
-            compact: policy.iter().any(|word| word == "compact"),
+            // The brokers' default may have become `compact` since the topic was tiered.
+            compact: !remote.is_enabled && policy.iter().any(|word| word == "compact"),
         };
         Self {
             segment_bytes: batch.segment_bytes,
@@ -69,7 +91,8 @@ impl TopicConfig {
             flush_messages: values.get("flush.messages"),
             flush_ms: values.get("flush.ms"),
             compact: batch.compact,
-            delete: policy.iter().any(|word| word == "delete"),
+            delete: policy.iter().any(|word| word == "delete" || remote.is_enabled),
+            remote,
             file_delete_delay_ms: values.get("file.delete.delay.ms"),
             retention_ms: values.optional("retention.ms"),
             retention_bytes: values.optional("retention.bytes"),

@@ -1,6 +1,6 @@
 //! Every topic setting, with the broker settings that give its default.
 
-use super::setting::Effect::{Inapplicable, Refused, Supported};
+use super::setting::Effect::{Inapplicable, Supported};
 use super::setting::Kind::{self, AnyOf, Bool, Custom, Double, Int, Long, OneOf, Text};
 use super::setting::{INT, LONG, Setting, UNLIMITED, row};
 use super::topic::ThrottledReplicas;
@@ -52,11 +52,11 @@ pub(super) static SETTINGS: &[Setting] = &[
         .broker(&[("log.index.interval.bytes", 1)]),
     row(Supported, "leader.replication.throttled.replicas", REPLICAS, "",
         "The replicas that leader.replication.throttled.rate applies to."),
-    row(Inapplicable, "local.retention.bytes", Long(-2, LONG), "-2",
-        "Applies only to tiered storage.")
+    row(Supported, "local.retention.bytes", Long(-2, LONG), "-2",
+        "Under tiered storage, the size to which uploaded segments are deleted from the disk. -2 means retention.bytes.")
         .broker(&[("log.local.retention.bytes", 1)]),
-    row(Inapplicable, "local.retention.ms", Long(-2, LONG), "-2",
-        "Applies only to tiered storage.")
+    row(Supported, "local.retention.ms", Long(-2, LONG), "-2",
+        "Under tiered storage, the age at which uploaded segments are deleted from the disk. -2 means retention.ms.")
         .broker(&[("log.local.retention.ms", 1)]),
     row(Supported, "max.compaction.lag.ms", Long(1, LONG), UNLIMITED,
         "The longest that a record waits for compaction.")
@@ -95,13 +95,12 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Inapplicable, "preallocate", Bool, "false",
         "Segments always grow as they are written.")
         .broker(&[("log.preallocate", 1)]),
-    row(Inapplicable, "remote.log.copy.disable", Bool, "false",
-        "Applies only to tiered storage."),
-    row(Inapplicable, "remote.log.delete.on.disable", Bool, "false",
-        "Applies only to tiered storage."),
-    row(Refused("Penstock has no tiered storage, so every record would stay on local disks"),
-        "remote.storage.enable", Bool, "false",
-        "Turns on tiered storage."),
+    row(Supported, "remote.log.copy.disable", Bool, "false",
+        "Stops uploads, and keeps what the bucket has until it expires."),
+    row(Supported, "remote.log.delete.on.disable", Bool, "false",
+        "Allows remote.storage.enable to be turned off, which deletes what the bucket has."),
+    row(Supported, "remote.storage.enable", Bool, "false",
+        "Uploads the topic's segments to the bucket of tiered storage."),
     row(Supported, "retention.bytes", Long(i64::MIN, LONG), "-1",
         "The size at which a partition drops its oldest segments; -1 is no limit.")
         .broker(&[("log.retention.bytes", 1)]),

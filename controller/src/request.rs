@@ -7,9 +7,10 @@ use std::num::NonZeroU64;
 
 use penstock_config::AlterOp;
 use penstock_core::access::{Acl, AclFilter, Change};
-use penstock_core::metadata::{FeatureLevel, Nodes, Overrides, RaftId};
+use penstock_core::metadata::{FeatureLevel, ManifestHead, Nodes, Overrides, RaftId};
+use penstock_core::tag_values::Restoration;
 use penstock_core::{
-    ApiError, BrokerEpoch, Endpoint, ErrorCode, LeaderEpoch, Millis, NodeId, PartitionId,
+    ApiError, BrokerEpoch, Endpoint, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId,
     ProducerId, TopicId,
 };
 use serde::{Deserialize, Serialize};
@@ -72,6 +73,10 @@ pub enum Request {
     },
     /// Sets `transaction.version`, answered by [`Response::Done`].
     SetTransactionVersion { version: u8, allows_downgrade: bool, validate_only: bool },
+    /// A leader's changes to what its partitions have in tiered storage, answered by [`Response::Done`].
+    CommitRemoteLogs(Vec<RemoteCommit>),
+    /// Creates a topic from objects in the bucket, answered by [`Response::Created`].
+    RestoreTopic(NewTopic, Restoration),
 }
 
 impl Request {
@@ -107,6 +112,7 @@ impl Request {
             Self::ChangeVoters(_) | Self::AdoptTopic { .. } => FeatureLevel::V2,
             Self::AlterThrottledReassignments { .. } => FeatureLevel::V2,
             Self::SetTransactionVersion { .. } => FeatureLevel::V2,
+            Self::CommitRemoteLogs(_) | Self::RestoreTopic(..) => FeatureLevel::V2,
         }
     }
 }
@@ -190,6 +196,15 @@ pub struct IsrChange {
     pub partition_epoch: i32,
     /// Each ISR member with the broker epoch that it fetched in, which is checked if it is joining.
     pub isr: Vec<(NodeId, BrokerEpoch)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemoteCommit {
+    pub partition: PartitionId,
+    pub leader_epoch: LeaderEpoch,
+    /// The partition's start rises to this offset.
+    pub start: Offset,
+    pub manifest: Option<ManifestHead>,
 }
 
 /// The result of an ISR change. A change that is rejected at the current partition epoch still

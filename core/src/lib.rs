@@ -10,6 +10,7 @@ pub mod metadata;
 mod peer_link;
 pub mod protocol;
 pub mod sabotage;
+pub mod tag_values;
 mod time;
 
 pub use codec::Codec;

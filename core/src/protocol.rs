@@ -57,6 +57,9 @@ pub const DAMAGE_TAG: i32 = 10_000;
 /// A Penstock tagged field on a follower in DescribeLogDirs. It says, in UTF-8, why the follower keeps
 /// failing to fetch from its leader.
 pub const FETCH_FAILURE_TAG: i32 = 10_001;
+/// A Penstock tagged field on the leader of a tiered partition in DescribeLogDirs, with a
+/// `RemoteLogReport`.
+pub const REMOTE_LOG_TAG: i32 = 10_002;
 /// A Penstock tagged field in DescribeLogDirs, which asks for the broker's page cache report. The
 /// request and the response both carry JSON under this tag, and the report has a `format_version`.
 pub const CACHE_REPORT_TAG: i32 = 10_000;
@@ -69,6 +72,8 @@ pub const UNKNOWN_PARTITIONS_TAG: i32 = 10_010;
 /// A Penstock tagged field on a topic in CreateTopics. It holds the id of a topic that the metadata
 /// has lost, whose assigned replicas are to take their logs from the directories that they have.
 pub const ADOPT_TAG: i32 = 10_000;
+/// A Penstock tagged field on a topic in CreateTopics, with a `Restoration`.
+pub const RESTORE_TAG: i32 = 10_001;
 /// A Penstock tagged field in OffsetFetch. It asks how long ago each offset was committed, which each
 /// partition of the response carries under the same tag, as 8 bytes of milliseconds.
 pub const COMMIT_AGE_TAG: i32 = 10_000;

@@ -56,6 +56,10 @@ pub enum Rule {
     StateEpoch,
     /// A share partition's stored state lists the records that are in flight.
     StoredInFlight,
+    /// A segment of a tiered partition leaves the disk only after its upload is committed.
+    UploadFirst,
+    /// A sweep spares the objects of manifests that are later than its own.
+    SweepSerial,
     /// A replica that has moved to another shard takes each shard's forwarded requests first.
     OrderedMoves,
 }

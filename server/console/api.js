@@ -40,7 +40,8 @@
  *   size_bytes: number, resident_bytes: number, history_seconds: ?number, strip: number[], groups: Reader[]}} Log
  * @typedef {{cache_bytes: number, disk_bytes: number, hit_rate: ?number,
  *   recent_hit_rate: ?number}} Hits
- * @typedef {{size_bytes: number, resident_bytes: number, headroom_bytes: ?number,
+ * @typedef {{size_bytes: number, resident_bytes: number, bucket_bytes: number,
+ *   topic_totals: object[], headroom_bytes: ?number,
  *   history_seconds: ?number, holds_everything: boolean, measured_seconds: ?number, hits: Hits,
  *   topics: (Hits & {topic: string})[], clients: (Hits & {client_id: string})[],
  *   groups: (Forecast & {group: string, lag_records: number})[], partition_count: number,

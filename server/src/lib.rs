@@ -3,6 +3,7 @@
 mod acceptor;
 mod access_services;
 mod address_limits;
+pub mod bucket;
 mod certificates;
 mod control_thread;
 mod controller_authenticator;
@@ -29,6 +30,7 @@ use penstock_config::NodeConfig;
 use penstock_core::Endpoint;
 use penstock_host::{ShardCpu, ShardSettings, numa};
 use penstock_net::{Doorbell, Mailbox, SocketOptions};
+use penstock_remote::Remote;
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
 
@@ -92,6 +94,12 @@ pub fn run(
 
     let pools = Pools::start(&config, &capacity).context("cannot start a thread")?;
     let mut node = Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity);
+    if let Some(url) = node.config.remote.url.as_ref().filter(|_| node.config.is_broker) {
+        let bucket = bucket::open(url, Some(&node.cluster_id), node.capacity.shards.div_ceil(4));
+        node.remote = Some(Remote::new(
+            bucket.with_context(|| format!("cannot use remote.log.storage.url, {url}"))?,
+        ));
+    }
     access_services::prepare(&mut node)?;
     let audit_log = node.audit_log.clone();
     node.numa_nodes = placed.iter().flatten().filter_map(|it| it.numa_node).collect();

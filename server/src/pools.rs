@@ -21,6 +21,8 @@ pub(crate) struct Pools {
     compute: ThreadPool,
     large_responses: ThreadPool,
     monitoring: ThreadPool,
+    /// The threads that upload and those that download, if tiered storage is on.
+    bucket: Option<(ThreadPool, ThreadPool)>,
     /// In the order of `log.dirs`.
     pub dirs: Vec<DirPools>,
 }
@@ -74,6 +76,13 @@ impl Pools {
                     .transpose()?,
             })
         };
+        let start_bucket = || {
+            let upload = ThreadPool::start_low_priority("upload", (4 * shards).min(16))?;
+            io::Result::Ok((
+                upload,
+                ThreadPool::start_low_priority("download", (32 * shards).min(128))?,
+            ))
+        };
         let with_oauth =
             config.listeners.iter().filter_map(|it| it.security.sasl.as_ref()?.oauth.as_ref());
         let hashers = if has_sasl { shards.div_ceil(4).max(1) } else { 0 };
@@ -85,6 +94,7 @@ impl Pools {
             compute: ThreadPool::start_low_priority("compute", computing)?,
             large_responses: ThreadPool::start_low_priority("responses", computing)?,
             monitoring: ThreadPool::start_low_priority("reports", 1)?,
+            bucket: config.remote.url.as_ref().map(|_| start_bucket()).transpose()?,
             dirs: (0..dirs).map(start_dir).collect::<io::Result<_>>()?,
         })
     }
@@ -98,7 +108,9 @@ impl Pools {
             (Pool::Compute, _) => &self.compute,
             (Pool::LargeResponses, _) => &self.large_responses,
             (Pool::Monitoring, _) => &self.monitoring,
-            (_, None) => &self.urgent,
+            (Pool::Upload, _) if let Some((upload, _)) = &self.bucket => upload,
+            (Pool::Download, _) if let Some((_, download)) = &self.bucket => download,
+            (Pool::Upload | Pool::Download, _) | (_, None) => &self.urgent,
             (Pool::Urgent, Some(dir)) => &dir.urgent,
             (Pool::Background, Some(dir)) => &dir.background,
             (Pool::Cold, Some(dir)) => &dir.cold,

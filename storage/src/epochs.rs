@@ -78,6 +78,21 @@ impl Epochs {
         }
     }
 
+    /// Adds the epochs of the batches that follow.
+    pub fn extend(&mut self, later: &Self) {
+        later.0.iter().for_each(|&(epoch, start)| _ = self.add(epoch, start));
+    }
+
+    /// Adds the epochs that start before the first known one. Returns whether there were any.
+    pub(crate) fn prepend(&mut self, earlier: &Self) -> bool {
+        let is_earlier = |it: &(LeaderEpoch, Offset)| {
+            self.0.first().is_none_or(|first| it.0 <= first.0 && it.1 < first.1)
+        };
+        let mut all = Self(earlier.0.iter().copied().filter(is_earlier).collect());
+        all.extend(self);
+        std::mem::replace(self, all) != *self
+    }
+
     pub(crate) fn contains(&self, epoch: LeaderEpoch) -> bool {
         self.0.binary_search_by_key(&epoch, |entry| entry.0).is_ok()
     }
@@ -93,7 +108,7 @@ impl Epochs {
     }
 
     /// The entries that [`at`](Self::at) needs for the offsets from `start` up to `end`.
-    pub(crate) fn between(&self, start: Offset, end: Offset) -> Self {
+    pub fn between(&self, start: Offset, end: Offset) -> Self {
         let first = self.0.partition_point(|entry| entry.1 <= start).saturating_sub(1);
         Self(self.0[first..].iter().copied().take_while(|entry| entry.1 < end).collect())
     }

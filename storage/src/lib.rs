@@ -5,7 +5,7 @@ pub mod clean_shutdown;
 pub mod data_dirs;
 pub mod disk;
 pub mod dump;
-mod envelope;
+pub mod envelope;
 pub mod epochs;
 mod error;
 pub mod future_dir;

@@ -132,6 +132,14 @@ impl Producers {
         }
     }
 
+    /// The producers that have a batch below `offset`, as they were at that offset.
+    pub(crate) fn below(&self, offset: Offset) -> Self {
+        let mut earlier = self.clone();
+        earlier.truncate(offset);
+        earlier.known.retain(|_, producer| !producer.batches.is_empty());
+        earlier
+    }
+
     /// Merges the producers of a replay. A producer whose batches are all deleted is unchanged.
     pub(crate) fn merge(&mut self, replayed: Self) {
         self.known.extend(replayed.known);

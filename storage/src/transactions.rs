@@ -78,6 +78,19 @@ impl Transactions {
         self.last_markers.get(&producer)
     }
 
+    /// The state of a log that starts after these markers.
+    pub(crate) fn after(last_markers: Vec<(ProducerId, LastMarker)>) -> Self {
+        Self { last_markers: last_markers.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Each producer's last marker, or the one before an unreplicated one, if that is below `offset`.
+    pub(crate) fn last_markers_below(&self, offset: Offset) -> Vec<(ProducerId, LastMarker)> {
+        let replaced =
+            self.unreplicated.iter().filter_map(|txn| Some((txn.producer, txn.replaced?)));
+        let all = replaced.chain(self.last_markers().map(|(producer, marker)| (producer, *marker)));
+        all.filter(|(_, marker)| marker.offset < offset).collect()
+    }
+
     pub(crate) fn last_marker_count(&self) -> usize {
         self.last_markers.len()
     }

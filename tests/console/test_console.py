@@ -8,6 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 import wire
+from admin import Admin
+from buckets import TIERED, Directory
 from cluster import REPOSITORY, eventually
 from console import (
     HOSTILE_SHOWN,
@@ -168,6 +170,14 @@ def test_a_strip_shows_what_was_evicted_and_the_group_that_is_there(visit, stock
     assert (pin["x"] - whole["x"]) / whole["width"] == pytest.approx(0.25, abs=0.02)
     page.locator(".log").get_by_role("link", name="backfill").click()
     expect(figure(page, "Cache")).to_have_text("Out of the cache")
+
+
+def test_a_tiered_topic_shows_its_three_tiers(visit, start_node, tmp_path):
+    node = start_node(with_http() | Directory(tmp_path / "bucket").settings())
+    Admin(node).create(name="clicks", config=TIERED | {"segment.bytes": MIB})
+    assert RawClient(node).produce("clicks", wire.batch([b"x" * (MIB // 2)])).error == wire.NONE
+    row = cells(card(visit(node, "cache"), "Tiered topics"), "clicks")
+    expect(row).to_have_text(["clicks", "0 B", "0 B", "512 KiB"])
 
 
 def test_a_group_shows_its_lag_and_leads_to_its_next_record(visit, node):

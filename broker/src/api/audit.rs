@@ -128,12 +128,14 @@ pub(super) fn of_controller(request: &Request, image: &Image) -> Vec<Described> 
         | Request::ReplicaUnwritable { .. }
         | Request::ReplicaDamaged { .. }
         | Request::RaiseLeaderEpochs(_)
+        | Request::CommitRemoteLogs(_)
         | Request::DescribeQuorum
         | Request::DescribeLevels => Vec::new(),
         Request::CreateTopics { topics, .. } => {
             each(topics, |at, it| new_topic(at, "CreateTopics", it))
         }
         Request::AdoptTopic { topic, .. } => vec![new_topic(0, "AdoptTopic", topic)],
+        Request::RestoreTopic(topic, _) => vec![new_topic(0, "RestoreTopic", topic)],
         Request::DeleteTopics(topics) => each(topics, |at, topic| {
             let resource = match topic {
                 TopicRef::Name(name) => format!("Topic:{name}"),

@@ -7,7 +7,8 @@ use kafka_protocol::messages::create_topics_response::{
 };
 use penstock_controller::{CreatedTopic, NewTopic, Request};
 use penstock_core::metadata::Overrides;
-use penstock_core::protocol::ADOPT_TAG;
+use penstock_core::protocol::{ADOPT_TAG, RESTORE_TAG};
+use penstock_core::tag_values::{Restoration, TagValue};
 use penstock_core::{TopicId, Uuid};
 
 use super::describe_configs::{SETTINGS_PER_TOPIC, max_described};
@@ -22,8 +23,9 @@ impl Handler for CreateTopicsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(TOPIC)), INT32, INT8];
 
     fn handle(self, call: &mut Call) -> Step {
-        if self.topics.iter().any(|topic| topic.unknown_tagged_fields.contains_key(&ADOPT_TAG)) {
-            return adopt(&self, call);
+        let mut tags = self.topics.iter().flat_map(|topic| topic.unknown_tagged_fields.keys());
+        if tags.any(|tag| [ADOPT_TAG, RESTORE_TAG].contains(tag)) {
+            return bring_back(&self, call);
         }
         let limit = max_described(call);
         let too_many = ErrorCode::PolicyViolation
@@ -70,16 +72,20 @@ impl Handler for CreateTopicsRequest {
     }
 }
 
-/// Adopts a lost topic. That needs Alter on the cluster, since it gives any name to unknown records.
-fn adopt(request: &CreateTopicsRequest, call: &mut Call) -> Step {
+/// Adopts a lost topic, or restores one from the bucket. That needs Alter on the cluster, since it gives
+/// any name to unknown records.
+fn bring_back(request: &CreateTopicsRequest, call: &mut Call) -> Step {
     let (topic, is_alone) =
         (&request.topics[0], request.topics.len() == 1 && !request.validate_only);
-    let id = topic.unknown_tagged_fields.get(&ADOPT_TAG).filter(|_| is_alone);
-    let id = id.and_then(|id| Some(TopicId(Uuid(id[..].try_into().ok()?))));
+    let tag = |number| topic.unknown_tagged_fields.get(&number).filter(|_| is_alone);
+    let id = tag(ADOPT_TAG).and_then(|id| Some(TopicId(Uuid(id[..].try_into().ok()?))));
     let adoption = call.auth().require(Operation::Alter, CLUSTER).and_then(|()| {
-        let why = "A request adopts one topic, by an id of 16 bytes, and cannot only validate.";
-        let id = id.ok_or_else(|| ErrorCode::InvalidRequest.because(why))?;
-        Ok(Request::AdoptTopic { id, topic: new_topic(topic)?, wall_ms: call.ctx.now.wall_ms })
+        let why = "A request adopts or restores one topic, by an id of 16 bytes, and cannot only validate.";
+        match (id, tag(RESTORE_TAG).and_then(|it| Restoration::decode(it))) {
+            (Some(id), None) => Ok(Request::AdoptTopic { id, topic: new_topic(topic)?, wall_ms: call.ctx.now.wall_ms }),
+            (None, Some(restoration)) => Ok(Request::RestoreTopic(new_topic(topic)?, restoration)),
+            _ => Err(ErrorCode::InvalidRequest.because(why)),
+        }
     });
     let result = CreatableTopicResult::default().with_name(text(&topic.name).into());
     let reply = move |call: &mut Call, outcome: Outcome| {

@@ -81,11 +81,11 @@ fn spec(
         (time @ 0.., _) => OffsetSpec::Timestamp(time, Offset(0)),
         (-1, _) if replica == CONSUMER => OffsetSpec::Latest,
         (-1, _) => OffsetSpec::LogEnd,
-        // The whole log is local, and none of it is in a remote tier.
-        (-2, _) | (-4, 8..) => OffsetSpec::Earliest,
+        (-2, _) => OffsetSpec::Earliest,
         (-3, 7..) => OffsetSpec::MaxTimestamp(Offset(0)),
-        // Without a remote tier, no offset waits for an upload either.
-        (-5, 9..) | (-6, 11..) => OffsetSpec::LatestTiered,
+        (-4, 8..) => OffsetSpec::EarliestLocal,
+        (-5, 9..) => OffsetSpec::LatestTiered,
+        (-6, 11..) => OffsetSpec::EarliestPendingUpload,
         _ => return Err(ErrorCode::UnsupportedVersion),
     })
 }

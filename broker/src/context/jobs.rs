@@ -17,9 +17,9 @@ const MAX_URGENT_PER_REPLICA: usize = 3;
 /// descriptor until the shard has handled its result.
 fn max_running(pool: Pool) -> usize {
     match pool {
-        Pool::Urgent => 32,
+        Pool::Urgent | Pool::Download => 32,
         Pool::Background | Pool::Cold => 16,
-        Pool::Passwords => 4,
+        Pool::Passwords | Pool::Upload => 4,
         Pool::Provider | Pool::Compute | Pool::LargeResponses | Pool::Health => 2,
         Pool::Validation | Pool::Monitoring | Pool::Copy => 1,
     }

@@ -1,6 +1,8 @@
 //! What every part of a shard shares: the time, the view of the cluster, counters and the outbox.
 
 mod auth_helper;
+mod bucket_sweep;
+mod chunks;
 mod disk_budget;
 mod hung_dirs;
 mod jobs;
@@ -15,7 +17,7 @@ use std::collections::BTreeMap;
 use std::fmt::Arguments;
 use std::sync::Arc;
 
-use penstock_controller::IsrChange;
+use penstock_controller::{IsrChange, RemoteCommit};
 use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
 use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, Source, backoff_ms};
@@ -30,6 +32,7 @@ use crate::view::{ShardId, View};
 pub(crate) use auth_helper::AuthHelper;
 pub use auth_helper::CLUSTER;
 use auth_helper::Denials;
+use chunks::Chunks;
 use disk_budget::DiskBudget;
 use hung_dirs::DirHealth;
 use jobs::Jobs;
@@ -75,6 +78,8 @@ pub(crate) struct Context {
     pub producer_entries: (usize, usize),
     /// Why each fetcher keeps failing to reach its leader.
     pub fetch_failures: BTreeMap<Source, String>,
+    pub chunks: Chunks,
+    is_sweeping_topics: bool,
     warnings: Warnings,
     jobs: Jobs,
     pub pressure: Pressure,
@@ -90,6 +95,7 @@ pub(crate) struct ControllerUpdates {
     pub damaged: Vec<PartitionId>,
     /// Partitions whose logs have a later leader epoch than the metadata, with that epoch.
     pub later_epochs: Vec<(PartitionId, LeaderEpoch)>,
+    pub remote_commits: Vec<RemoteCommit>,
 }
 
 pub(crate) struct OutgoingRpc {
@@ -141,6 +147,8 @@ impl Context {
             has_failed_sync: false,
             producer_entries: (0, 0),
             fetch_failures: BTreeMap::new(),
+            chunks: Chunks::new(node.capacity.chunk_cache_bytes),
+            is_sweeping_topics: false,
             warnings: Warnings::default(),
             jobs: Jobs::new(node.config.log_dirs.len(), node.capacity.cold_readers),
             pressure: Pressure::default(),

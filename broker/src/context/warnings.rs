@@ -13,6 +13,7 @@ pub(crate) enum Warning {
     Coordinator,
     Denial,
     LostProduce,
+    Remote,
     Replication,
     SlowRequest,
     Storage,

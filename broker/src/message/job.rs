@@ -5,12 +5,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_controller::LogEnd;
+use penstock_core::metadata::ManifestHead;
 use penstock_core::{Millis, Offset};
+use penstock_remote::{Chunk, Result as RemoteResult, Updated};
 use penstock_security::sasl::Check;
 use penstock_storage::disk::Space;
+use penstock_storage::epochs::Epochs;
 use penstock_storage::log::{
     CacheFill, Checkpointed, Compacted, Excerpt, Log, LogCopy, LookupResult, Opened, Prepared,
-    Scrub, Slice, Switched,
+    Scrub, Slice, Switched, TimestampAndOffset,
 };
 use penstock_storage::{Result, StorageError};
 
@@ -39,6 +42,10 @@ pub enum Pool {
     Health,
     /// Page cache reports, which wait for a scan that itself sends requests to this node.
     Monitoring,
+    /// Changes to the bucket of tiered storage.
+    Upload,
+    /// Reads from that bucket.
+    Download,
     /// Copying a replica into the log directory from another.
     Copy,
 }
@@ -54,6 +61,10 @@ impl Pool {
 
 pub(crate) enum JobResult {
     Replica(Slot, ReplicaJobResult),
+    /// A job on the bucket. The replica may be gone by now.
+    Remote(Slot, RemoteJobResult),
+    /// The objects of deleted topics have been removed from the bucket.
+    TopicsSwept(RemoteResult<()>),
     /// A step of a move between log directories. The replica may be gone by now.
     Copied(Slot, Box<LogCopy>, Result<()>),
     /// The directory's new path, or `None` if there was no directory.
@@ -68,6 +79,15 @@ pub(crate) enum JobResult {
         is_clean: bool,
     },
     Nothing,
+}
+
+/// Each [`ManifestHead`] is the one that the job has read.
+pub(crate) enum RemoteJobResult {
+    Updated(RemoteResult<Box<Updated>>),
+    Collected(RemoteResult<()>),
+    Epochs(RemoteResult<Epochs>),
+    Loaded(Offset, Box<ManifestHead>, RemoteResult<Arc<Chunk>>),
+    LookedUp(ReplyTo, OffsetQuery, Box<ManifestHead>, RemoteResult<Option<TimestampAndOffset>>),
 }
 
 /// A partition's directory that must give up its name.

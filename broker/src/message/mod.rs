@@ -19,7 +19,7 @@ use crate::load::LoadReport;
 use crate::node::ConnectionNumber;
 use crate::view::{ShardId, View};
 pub use job::Pool;
-pub(crate) use job::{JobResult, Removal, ReplicaJobResult};
+pub(crate) use job::{JobResult, RemoteJobResult, Removal, ReplicaJobResult};
 pub(crate) use moves::{Move, MoveMessage};
 pub(crate) use partition::*;
 pub(crate) use rpc::{Rpc, RpcOutcome, RpcResponse};
@@ -82,6 +82,8 @@ pub(crate) enum Recipient {
     Verification(Slot),
     /// A replica that has asked another replica about damage or compaction.
     Repair(Slot),
+    /// A follower that has asked its leader for the history below its new start.
+    History(Slot),
     /// The share partition with this key in a replica.
     SharePartition(Slot, u32),
 }

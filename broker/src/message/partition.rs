@@ -7,10 +7,11 @@ use std::sync::Arc;
 use penstock_coordinator::share::ShareMember;
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Batch;
+use penstock_core::tag_values::RemoteLogReport;
 use penstock_core::{BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
 use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::{FetchPosition, RepairRequest, RepairResponse};
-use penstock_storage::log::{Slice, TimestampAndOffset};
+use penstock_storage::log::{History, Slice, TimestampAndOffset};
 use penstock_storage::transactions::OpenTxn;
 
 use super::ShareRequest;
@@ -35,6 +36,8 @@ pub(crate) enum PartitionRequest {
     AlterLogDir(AlterLogDir),
     /// The state of each producer, for DescribeProducers. Followers answer too.
     DescribeProducers,
+    /// Asks the leader of this epoch for what its log knows from below an offset.
+    History(LeaderEpoch, Offset),
     /// Another replica's request about damage or compaction. Followers answer too.
     Repair(RepairRequest),
     /// What was read from this offset was bad, so its segment must be verified again. This gets no
@@ -183,8 +186,12 @@ pub(crate) enum OffsetSpec {
     /// The first record with the greatest timestamp, searched for from an offset on.
     MaxTimestamp(Offset),
     EndOfEpoch(LeaderEpoch),
-    /// The last offset in tiered storage. There is none, so only the leadership is checked.
+    /// The first offset on the leader's disk.
+    EarliestLocal,
+    /// The last offset in the bucket.
     LatestTiered,
+    /// The first offset that has yet to be uploaded.
+    EarliestPendingUpload,
 }
 
 /// The response to any request but an append or a read.
@@ -205,8 +212,10 @@ pub(crate) enum QueryResult {
         future: Option<FutureLog>,
         /// Why a follower cannot fetch from its leader.
         fetch_failure: Option<String>,
+        remote: Option<RemoteLogReport>,
     },
     Repair(Box<RepairResponse>),
+    History(Box<History>),
 }
 
 /// The copy of a replica that is moving to the log directory with this index.

@@ -4,8 +4,9 @@ use penstock_coordinator::share::{ShareState, StateEpoch, StateRequest};
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
-use penstock_core::{ErrorCode, NodeId, Offset, PartitionId};
+use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use penstock_replication::{RepairRequest, RepairResponse};
+use penstock_storage::log::History;
 use serde::{Deserialize, Serialize};
 
 /// Postcard sends variants by position, so a new one goes last.
@@ -28,6 +29,8 @@ pub(crate) enum Rpc {
     ShareState(String, PartitionId, StateRequest),
     /// Asks a leader for its high watermark.
     HighWatermark,
+    /// Asks the leader of this epoch for what its log knows from below an offset.
+    History(LeaderEpoch, Offset),
 }
 
 impl Rpc {
@@ -54,6 +57,7 @@ pub(crate) enum RpcResponse {
     Repair(Box<RepairResponse>),
     ShareState(StateEpoch, Option<ShareState>),
     HighWatermark(Offset),
+    History(Box<History>),
 }
 
 pub(crate) type RpcOutcome = Result<RpcResponse, ErrorCode>;

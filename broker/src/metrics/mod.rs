@@ -81,6 +81,8 @@ pub struct Events {
     pub denials: u64,
     pub throttled_ms: u64,
     pub storage_errors: u64,
+    /// Jobs on the bucket of tiered storage that failed.
+    pub remote_errors: u64,
     pub scrubbed_bytes: u64,
     pub damaged_ranges: u64,
     pub repaired_records: u64,
@@ -263,6 +265,7 @@ impl Counts {
         mine.denials += theirs.denials;
         mine.throttled_ms += theirs.throttled_ms;
         mine.storage_errors += theirs.storage_errors;
+        mine.remote_errors += theirs.remote_errors;
         mine.scrubbed_bytes += theirs.scrubbed_bytes;
         mine.damaged_ranges += theirs.damaged_ranges;
         mine.repaired_records += theirs.repaired_records;

@@ -36,14 +36,16 @@ pub(super) struct PendingDeletion {
 impl Replica {
     /// Returns true if the replica then needs to advance.
     pub(super) fn apply_retention(&mut self, wall_ms: i64) -> bool {
-        let Storage::Open(log) = &mut self.storage else { return false };
-        let below = log.expired_below(&self.config, self.high_watermark, wall_ms);
+        let below = self.log().map(|log| self.locally_expired_below(log, wall_ms));
+        let (Storage::Open(log), Some(below)) = (&mut self.storage, below) else { return false };
         let has_expired = !self.is_leaving && log.advance_start(below);
         let must_roll = log.roll_if_undated(&self.config, wall_ms);
         if has_expired {
-            tracing::info!("{} now starts at offset {below}, by its retention", self.name());
+            let place = if self.config.remote.is_enabled { " on this disk" } else { "" };
+            tracing::info!("{} now starts at offset {below}{place}, by its retention", self.name());
         }
-        has_expired || must_roll
+        // The leader of a tiered partition applies the total retention as it advances.
+        has_expired || must_roll || self.tiering.is_some()
     }
 
     /// Deletes the records below `offset`, or below the high watermark if that is `None`.
@@ -52,7 +54,7 @@ impl Replica {
         reply_to: ReplyTo,
         offset: Option<Offset>,
         deadline_ms: Millis,
-        ctx: &Context,
+        ctx: &mut Context,
     ) -> std::result::Result<(), ErrorCode> {
         self.check_leader(LeaderEpoch::NONE, ctx.me())?;
         if !matches!(self.role, Role::Leader(_)) || self.log().is_none() {
@@ -71,7 +73,10 @@ impl Replica {
         if !(Offset(0)..=self.high_watermark).contains(&offset) {
             return Err(ErrorCode::OffsetOutOfRange);
         }
-        if self.storage.log_mut().is_some_and(|log| log.advance_start(offset)) {
+        // A tiered partition's start is in the metadata, which the log then follows.
+        if self.config.remote.is_enabled {
+            self.commit_remote(offset, None, ctx);
+        } else if self.storage.log_mut().is_some_and(|log| log.advance_start(offset)) {
             tracing::info!("{} now starts at offset {offset}, on request", self.name());
         }
         self.role.expect_leader().deletions.push(PendingDeletion { reply_to, offset, deadline_ms });
@@ -79,11 +84,13 @@ impl Replica {
     }
 
     pub(super) fn complete_deletions(&mut self, ctx: &mut Context) {
+        let remote_start = self.remote_offsets().map(|offsets| offsets.start);
         let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log()) else {
             return;
         };
         leader.deletions.retain(|deletion| {
             let offset = leader.isr.lowest_start(log.stored_start());
+            let offset = remote_start.map_or(offset, |start| start.min(offset));
             let waits_for_others = leader.isr.lowest_start(deletion.offset) < deletion.offset;
             let grace_ms = if waits_for_others { 0 } else { OWN_DISK_GRACE_MS };
             let outcome = if offset >= deletion.offset {

@@ -7,7 +7,7 @@ use penstock_replication::{
     FetchFault, FetchPosition, FetchState, FetchedPartition, Follower, RepairRequest,
     RepairResponse, Source, Truncation,
 };
-use penstock_storage::log::{Log, LostRange};
+use penstock_storage::log::{History, Log, LostRange};
 
 use super::storage::Storage;
 use super::{Replica, Role};
@@ -116,6 +116,11 @@ impl Replica {
         let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower)?;
         match position.offset {
             offset if (log.start()..=log.end()).contains(&offset) => Ok(()),
+            offset if self.is_remote(offset) => Ok(()),
+            // The leader may know of uploads that this node has yet to hear of.
+            offset if offset < log.start() && self.config.remote.is_enabled => {
+                Err(ErrorCode::NotLeaderOrFollower)
+            }
             offset if (1..=self.lag(log)).contains(&(offset - log.end())) => {
                 Err(ErrorCode::OffsetNotAvailable)
             }
@@ -134,13 +139,17 @@ impl Replica {
         };
         follower.paused_until = follower.paused_until.max(throttled_until.unwrap_or(0));
         follower.catch_up(log, &mut self.high_watermark);
-        match follower.truncation.take_if(|_| is_idle) {
-            Some(truncation) => self.start_truncation(truncation, ctx),
+        let due = follower.truncation.filter(|_| is_idle);
+        match due.and_then(|truncation| Some((truncation, self.history_for(truncation, ctx)?))) {
+            Some((truncation, history)) => self.start_truncation(truncation, history, ctx),
             None => self.wake_readers(ctx),
         }
     }
 
-    fn start_truncation(&mut self, truncation: Truncation, ctx: &mut Context) {
+    fn start_truncation(&mut self, truncation: Truncation, history: History, ctx: &mut Context) {
+        if let Role::Follower(follower) = &mut self.role {
+            follower.truncation = None;
+        }
         let Storage::Open(mut log) = std::mem::replace(&mut self.storage, Storage::Busy) else {
             unreachable!("an idle follower's log is open");
         };
@@ -186,7 +195,7 @@ impl Replica {
                 }
                 Truncation::To(offset) => log.truncate(offset, &config, wall_ms),
                 Truncation::Fully(offset, last_epoch) => {
-                    log.restart_at(offset, last_epoch, wall_ms)
+                    log.restart_with(history, offset, last_epoch, wall_ms)
                 }
                 Truncation::SkipLost(lost) => {
                     log.append_lost(lost, config.index_interval_bytes, wall_ms)

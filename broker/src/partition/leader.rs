@@ -296,11 +296,13 @@ impl Replica {
                 }
             };
         let log_append_time = if self.config.batch.log_append_time { timestamp } else { -1 };
-        let appended = Appended { base_offset, log_append_time, log_start: log.start(), timings };
+        let log = self.log().expect("a leader's log is open");
+        let (log_start, log_end) = (self.log_start(log), log.end());
+        let appended = Appended { base_offset, log_append_time, log_start, timings };
         let end = base_offset + records.into();
         let produce =
             PendingProduce { reply_to, appended, end, deadline_ms, sequenced, waits_for_isr };
-        match end > log.end() {
+        match end > log_end {
             true => self.role.expect_leader().writing.push(produce),
             false => self.produce_written(produce, ctx),
         }

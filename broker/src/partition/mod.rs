@@ -21,6 +21,7 @@ mod storage;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tiering;
 mod transactional;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -29,6 +30,7 @@ use std::sync::Arc;
 
 use penstock_config::TopicConfig;
 use penstock_core::metadata::Partition;
+use penstock_core::tag_values::RemoteLogReport;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId};
 use penstock_replication::{Follower, IsrTracker};
 use penstock_storage::log::{Log, SegmentStats};
@@ -58,6 +60,8 @@ pub struct PartitionStats {
     /// The open transactions, and how many records they hold back from `read_committed` consumers.
     pub open: Vec<(ProducerId, OpenTxn)>,
     pub unstable_records: i64,
+    /// Set on the leader of a tiered partition.
+    pub remote: Option<RemoteLogReport>,
 }
 
 /// What a replica has sent to consumers since it was opened.
@@ -97,6 +101,7 @@ pub(crate) struct Replica {
     read_bytes: usize,
     consumed: Option<Consumed>,
     shares: Option<Box<share::SharePartitions>>,
+    tiering: Option<Box<tiering::Tiering>>,
     compacting: Option<cleanup::Compacting>,
     inquiry: Option<Box<expiry::Inquiry>>,
     /// How far another replica needs this log to be compacted.
@@ -169,6 +174,7 @@ impl Replica {
             read_bytes: 0,
             consumed: None,
             shares: None,
+            tiering: None,
             compacting: None,
             inquiry: None,
             compaction_wanted_to: Offset(0),
@@ -262,6 +268,7 @@ impl Replica {
         self.reject_replicating(|_| true, code, ctx);
         self.reject_unwritten(code, ctx);
         self.end_shares(code, ctx);
+        self.forget_history();
         let deletions = match std::mem::replace(&mut self.role, Role::None) {
             Role::Leader(leader) => leader.deletions,
             _ => Vec::new(),
@@ -280,6 +287,9 @@ impl Replica {
         let (stored, epoch) = (log.epochs().latest(), self.state.leader_epoch);
         match self.state.leader {
             Some(node) if node == ctx.me() && stored > epoch => self.await_later_epoch(stored, ctx),
+            Some(node) if node == ctx.me() && self.is_behind_bucket(log) => {
+                self.restart_after_bucket(ctx);
+            }
             Some(node) if node == ctx.me() => {
                 let now_ms = ctx.now.steady_ms;
                 let isr = IsrTracker::new(node, &self.state, self.min_isr, log.end(), now_ms);
@@ -362,6 +372,12 @@ impl Replica {
                 let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower);
                 log.map(|log| Some(QueryResult::Producers(transactional::producers(log))))
             }
+            PartitionRequest::History(epoch, offset) => {
+                self.check_leader(epoch, ctx.me()).and_then(|()| {
+                    let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower)?;
+                    Ok(Some(QueryResult::History(Box::new(log.history_below(offset)))))
+                })
+            }
             PartitionRequest::Repair(request) => self.serve_repair(reply_to, request, ctx),
         };
         if let Some(outcome) = result.transpose() {
@@ -382,6 +398,7 @@ impl Replica {
             fetch_failure: self
                 .fetch_state(ctx)
                 .and_then(|it| ctx.fetch_failures.get(&it.0).cloned()),
+            remote: self.describe_remote(log),
         })
     }
 
@@ -393,6 +410,7 @@ impl Replica {
             is_leader: matches!(self.role, Role::Leader(_)),
             segments: log.segment_stats(),
             consumed: self.consumed,
+            remote: self.describe_remote(log),
             open: log.transactions().open().map(|(producer, open)| (producer, *open)).collect(),
             unstable_records: self.high_watermark - self.visible_end(IsolationLevel::ReadCommitted),
         })
@@ -409,12 +427,14 @@ impl Replica {
             self.take_role(ctx);
         }
         self.advance_follower(ctx);
+        self.follow_remote_start();
         self.advance_cleanup(ctx);
         self.advance_repair(ctx);
         self.advance_future(ctx);
         self.advance_late_io(ctx);
         self.start_write(ctx);
         self.advance_leader(ctx);
+        self.advance_tiering(ctx);
         self.advance_shares(ctx);
         self.answer_waiting_reads(ctx);
         self.count_producers(ctx);
@@ -443,6 +463,7 @@ impl Replica {
                 self.tell_followers_at,
                 self.answer_reads_at,
                 self.shares.as_ref().and_then(|shares| shares.due_ms),
+                self.tiering_deadline(),
                 self.scrub_deadline(),
                 self.repair_deadline(),
                 self.future_deadline(),

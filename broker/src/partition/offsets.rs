@@ -44,7 +44,11 @@ impl Replica {
         if is_guess || (needs_disk && self.has_overdue_io(ctx)) {
             return Err(ErrorCode::KafkaStorageError);
         }
+        if matches!(self.role, Role::Leader(_)) && self.look_up_remotely(reply_to, query, ctx) {
+            return Ok(None);
+        }
         let (no_match, visible_end) = (self.no_match(), self.visible_end(query.isolation));
+        let (start, uploaded) = (self.log().map(|log| self.log_start(log)), self.remote_offsets());
         let (Role::Leader(leader), Some(log)) = (&self.role, self.storage.log_mut()) else {
             self.early_requests.push((reply_to, PartitionRequest::Offset(query)));
             return Ok(None);
@@ -54,9 +58,21 @@ impl Replica {
             OffsetSpec::Timestamp(time, from) => log.find_time(time, from, interval_bytes),
             OffsetSpec::MaxTimestamp(from) => log.find_greatest_time(from, interval_bytes),
             in_memory => {
+                let at = |offset| {
+                    found(
+                        offset,
+                        if offset == log.end() { current } else { log.epochs().at(offset) },
+                    )
+                };
                 return Ok(Some(match in_memory {
-                    OffsetSpec::Earliest if log.start() == log.end() => found(log.start(), current),
-                    OffsetSpec::Earliest => found(log.start(), log.epochs().at(log.start())),
+                    OffsetSpec::Earliest if let Some(start) = start => at(start),
+                    OffsetSpec::EarliestLocal => at(log.start()),
+                    OffsetSpec::LatestTiered if let Some(offsets) = uploaded => {
+                        at(offsets.end + -1)
+                    }
+                    OffsetSpec::EarliestPendingUpload if self.config.remote.is_enabled => {
+                        at(uploaded.map_or(log.start(), |offsets| offsets.end.max(log.start())))
+                    }
                     OffsetSpec::LogEnd => found(log.end(), current),
                     OffsetSpec::Latest => no_match.map(|_| found(visible_end, current))?,
                     OffsetSpec::EndOfEpoch(epoch)

@@ -35,6 +35,8 @@ enum State {
     Answered,
     /// A worker thread is reading up to this offset, and began at this time.
     Cold(Offset, Micros),
+    /// The read waits for a chunk from the bucket.
+    Remote,
 }
 
 impl Replica {
@@ -95,7 +97,7 @@ impl Replica {
         self.tell_followers_at = (!concerns_followers && has_followers)
             .then(|| self.tell_followers_at.unwrap_or(ctx.now.steady_ms + TELL_FOLLOWERS_MS));
         let wakes = |_: &_, watch: &mut Watch| {
-            !matches!(watch.state, State::Cold(..))
+            !matches!(watch.state, State::Cold(..) | State::Remote)
                 && if watch.read.follower.is_some() {
                     concerns_followers
                 } else {
@@ -128,6 +130,11 @@ impl Replica {
             Ok(Some(ReadRequest { max_bytes: 0, at_least_one: false, .. })) => {
                 Ok(Slice::left_out())
             }
+            Ok(Some(request))
+                if watch.read.follower.is_none() && self.is_remote(request.offset) =>
+            {
+                return self.read_remote(watch, request, ctx);
+            }
             Ok(Some(mut request)) => {
                 request.below =
                     match self.decided_end(request.offset, request.below, watch.read.isolation) {
@@ -145,6 +152,43 @@ impl Replica {
             }
         };
         self.respond_to_read(watch, fetched, ctx);
+    }
+
+    /// Serves a read from the bucket. One that must wait for a download is answered with nothing at
+    /// once, so that its fetch's other partitions never wait for the bucket.
+    fn read_remote(&mut self, watch: Watch, request: ReadRequest, ctx: &mut Context) {
+        let mut fetched = self.fetched(&watch.read, Some(Slice::default()));
+        match self.remote_chunk(request.offset, ctx) {
+            Err(code) => fetched = Fetched::error(code),
+            Ok(Some(chunk)) => {
+                let (slice, aborted) = chunk.read(request);
+                let is_committed = watch.read.isolation == IsolationLevel::ReadCommitted;
+                fetched = self.fetched(&watch.read, None);
+                (fetched.slice, fetched.state.aborted) =
+                    (slice, if is_committed { aborted } else { Vec::new() });
+            }
+            Ok(None) if watch.read.watch_below == 0 => {}
+            Ok(None) => {
+                let Watch { reply_to, state, .. } = watch;
+                self.watches.insert(
+                    reply_to.address,
+                    Watch { state: State::Remote, unanswered_since: None, ..watch },
+                );
+                let nothing_yet = Fetched { is_watched: true, ..fetched };
+                if state != State::Remote {
+                    respond(reply_to, nothing_yet, ctx);
+                }
+                return;
+            }
+        }
+        respond(watch.reply_to, fetched, ctx);
+    }
+
+    pub(super) fn serve_remote_reads(&mut self, ctx: &mut Context) {
+        let is_remote = |_: &_, watch: &mut Watch| watch.state == State::Remote;
+        for (_, watch) in self.watches.extract_if(.., is_remote).collect::<Vec<_>>() {
+            self.serve(watch, ctx);
+        }
     }
 
     /// Where a read from `offset` must stop, at or before `below`. A `read_committed` reader stops at
@@ -303,7 +347,11 @@ impl Replica {
             let state = PartitionState { diverging, ..self.fetched(&watch.read, None).state };
             return Err(state.into());
         }
-        let first = if follower.is_some() { log.first_replicable() } else { log.start() };
+        let first = if follower.is_some() { log.first_replicable() } else { self.log_start(log) };
+        if follower.is_none() && (first..log.start()).contains(&offset) && !self.is_remote(offset) {
+            // The metadata has yet to show the upload that covers this offset.
+            return Err(PartitionState::error(ErrorCode::KafkaStorageError).into());
+        }
         if !(first..=log.end()).contains(&position.offset) {
             let log_start = follower.map_or(Offset::NONE, |_| first);
             let diverging = follower.map(|_| (log.epochs().at(first + -1), first));
@@ -361,7 +409,9 @@ impl Replica {
     }
 
     fn fetched(&self, read: &Read, slice: Option<Slice>) -> Fetched {
-        let log_start = self.log().map_or(Offset::NONE, Log::start);
+        let start =
+            |log: &Log| if read.follower.is_some() { log.start() } else { self.log_start(log) };
+        let log_start = self.log().map_or(Offset::NONE, start);
         let may_show = read.follower.is_some() || self.may_show_high_watermark();
         let high_watermark = if may_show { self.high_watermark } else { Offset::NONE };
         match slice {

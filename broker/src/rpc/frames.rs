@@ -7,6 +7,7 @@ use penstock_coordinator::share::{ShareState, StateEpoch};
 use penstock_core::metadata::format::TaggedFields;
 use penstock_core::{ErrorCode, Offset, PartitionId};
 use penstock_protocol::frame::{self, PREFIX_BYTES};
+use penstock_storage::log::History;
 use serde::{Deserialize, Serialize};
 
 use crate::message::{Rpc, RpcOutcome, RpcResponse};
@@ -17,14 +18,15 @@ const KEY: [u8; 2] = API_KEY.to_be_bytes();
 const TRANSACTIONS: [u8; 2] = 1i16.to_be_bytes();
 /// The version of repair RPCs, which end with tagged fields.
 const REPAIRS: [u8; 2] = 2i16.to_be_bytes();
-/// The version of share groups' RPCs, which need feature level 2 and end with tagged fields.
-const SHARES: [u8; 2] = 3i16.to_be_bytes();
+/// The version of the RPCs of share groups and of tiered storage, which need feature level 2 and end with tagged fields.
+const LEVEL_2: [u8; 2] = 3i16.to_be_bytes();
 
-/// A response in the version of share groups.
+/// A response in the version of level 2.
 #[derive(Serialize, Deserialize)]
-enum ShareValue {
+enum Value {
     State(StateEpoch, Option<ShareState>),
     HighWatermark(Offset),
+    History(Box<History>),
 }
 
 pub(crate) fn is_request(frame: &[u8]) -> bool {
@@ -40,8 +42,8 @@ fn frame(key: &[u8], version: [u8; 2], value: &impl Serialize) -> Bytes {
 pub(super) fn request(number: u64, partition: PartitionId, rpc: &Rpc) -> Bytes {
     match rpc {
         Rpc::Repair(..) => frame(&KEY, REPAIRS, &(number, partition, rpc, TaggedFields::default())),
-        Rpc::ShareState(..) | Rpc::HighWatermark => {
-            frame(&KEY, SHARES, &(number, partition, rpc, TaggedFields::default()))
+        Rpc::ShareState(..) | Rpc::HighWatermark | Rpc::History(..) => {
+            frame(&KEY, LEVEL_2, &(number, partition, rpc, TaggedFields::default()))
         }
         _ => frame(&KEY, TRANSACTIONS, &(number, partition, rpc)),
     }
@@ -49,16 +51,17 @@ pub(super) fn request(number: u64, partition: PartitionId, rpc: &Rpc) -> Bytes {
 
 pub(super) fn read_request(frame: &[u8]) -> Option<(u64, PartitionId, Rpc)> {
     match frame.strip_prefix(&KEY)?.split_first_chunk()? {
-        (&(TRANSACTIONS | REPAIRS | SHARES), body) => postcard::from_bytes(body).ok(),
+        (&(TRANSACTIONS | REPAIRS | LEVEL_2), body) => postcard::from_bytes(body).ok(),
         _ => None,
     }
 }
 
 pub(super) fn response(number: u64, outcome: RpcOutcome) -> Bytes {
-    let share = |value| frame(&[], SHARES, &(number, value, TaggedFields::default()));
+    let tagged = |value| frame(&[], LEVEL_2, &(number, value, TaggedFields::default()));
     let serial = match outcome {
-        Ok(RpcResponse::ShareState(epoch, state)) => return share(ShareValue::State(epoch, state)),
-        Ok(RpcResponse::HighWatermark(offset)) => return share(ShareValue::HighWatermark(offset)),
+        Ok(RpcResponse::ShareState(epoch, state)) => return tagged(Value::State(epoch, state)),
+        Ok(RpcResponse::HighWatermark(offset)) => return tagged(Value::HighWatermark(offset)),
+        Ok(RpcResponse::History(history)) => return tagged(Value::History(history)),
         Ok(RpcResponse::Repair(response)) => {
             return frame(&[], REPAIRS, &(number, response, TaggedFields::default()));
         }
@@ -74,11 +77,12 @@ pub(super) fn read_response(frame: &[u8]) -> Option<(u64, RpcOutcome)> {
             let (number, serial): (_, Result<_, ErrorCode>) = postcard::from_bytes(body).ok()?;
             Some((number, serial.map(RpcResponse::Serial)))
         }
-        (&SHARES, body) => {
+        (&LEVEL_2, body) => {
             let (number, value) = postcard::from_bytes(body).ok()?;
             let response = match value {
-                ShareValue::State(epoch, state) => RpcResponse::ShareState(epoch, state),
-                ShareValue::HighWatermark(offset) => RpcResponse::HighWatermark(offset),
+                Value::State(epoch, state) => RpcResponse::ShareState(epoch, state),
+                Value::HighWatermark(offset) => RpcResponse::HighWatermark(offset),
+                Value::History(history) => RpcResponse::History(history),
             };
             Some((number, Ok(response)))
         }
@@ -135,6 +139,7 @@ mod tests {
                 [&[5, 1, b'a'], &named[..], &[1, 7, 8, 2, 20, 1, 6, 10, 4, 0]].concat(),
             ),
             (Rpc::HighWatermark, 3, vec![6, 0]),
+            (Rpc::History(LeaderEpoch(1), Offset(5)), 3, vec![7, 2, 10, 0]),
             (Rpc::Repair(NodeId(2), RepairRequest::Recheck(Offset(5))), 2, vec![2, 4, 1, 10, 0]),
         ] {
             let frame = request(9, PARTITION, &rpc).slice(4..);
@@ -159,6 +164,7 @@ mod tests {
                 Ok(RpcResponse::ShareState(5, Some(share_state()))),
                 &[0, 3, 9, 0, 5, 1, 2, 20, 1, 6, 10, 4, 0],
             ),
+            (Ok(RpcResponse::History(Box::default())), &[0, 3, 9, 2, 0, 0, 0, 0, 0]),
             (Ok(RpcResponse::HighWatermark(Offset(5))), &[0, 3, 9, 1, 10, 0]),
             (
                 repair(RangeStatus::Lost { until: Offset(2), bytes: 7, epoch: epoch_after }),

@@ -86,6 +86,9 @@ pub(super) fn start(
         (Rpc::HighWatermark, _) => to_partition(PartitionRequest::Offset(
             OffsetQuery::uncommitted(LeaderEpoch::NONE, OffsetSpec::Latest),
         )),
+        (Rpc::History(epoch, offset), None) => {
+            to_partition(PartitionRequest::History(epoch, offset))
+        }
         (Rpc::Repair(_, request), _) => to_partition(PartitionRequest::Repair(request)),
         _ => {
             return ctx
@@ -102,6 +105,7 @@ pub(super) fn outcome(response: ShardResponse) -> RpcOutcome {
         ShardResponse::Query(Ok(QueryResult::Offset(it))) => {
             return Ok(RpcResponse::HighWatermark(it.offset));
         }
+        ShardResponse::Query(Ok(QueryResult::History(it))) => return Ok(RpcResponse::History(it)),
         ShardResponse::Query(Err(code)) => Err(code),
         ShardResponse::Appended(appended) => appended.map(|_| 0).map_err(|error| error.code),
         ShardResponse::Coordinator(reply) => match (*reply).map_err(|error| error.code)? {

@@ -101,6 +101,13 @@ fn text(status: &Status) -> String {
     if failures.clone().next().is_some() {
         sections.push(table([">BROKER", "REPLICATION FAILURE"], failures));
     }
+    let failures = status.brokers.iter().filter_map(|broker| {
+        let (_, cause) = broker.upload_failures.first()?;
+        Some(cells([&broker.id, &broker.upload_failures.len(), cause]))
+    });
+    if failures.clone().next().is_some() {
+        sections.push(table([">BROKER", ">PARTITIONS", "UPLOAD FAILURE"], failures));
+    }
 
     let rows = status.offline().chain(status.under_replicated()).take(ROWS_SHOWN).map(|one| {
         let problem = if one.leader.is_none() { "offline" } else { "under-replicated" };
@@ -144,6 +151,9 @@ fn json(status: &Status) -> Value {
             "full_dirs": broker.full_dirs,
             "offline_dirs": broker.offline_dirs,
             "fetch_failures": broker.fetch_failures,
+            "upload_failures": Value::from_iter(broker.upload_failures.iter().map(|(id, cause)| {
+                json!({"topic": id.topic, "partition": id.index, "cause": cause})
+            })),
         })
     });
     let damage = status.damage.iter().map(|Damage { id, broker, offsets }| {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use penstock_client::units::show_size;
 use penstock_client::{Client, Resource};
+use penstock_config::REMOTE_STORAGE;
 use serde_json::{Value, json};
 
 use super::list::Summary;
@@ -20,6 +21,12 @@ pub struct Args {
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let topic = client.topic(&args.name)?;
     let mut configs = client.configs(Resource::Topic(&topic.name))?;
+    let is_tiered = configs.iter().any(|it| {
+        it.name == REMOTE_STORAGE
+            && it.value.as_deref().is_some_and(|it| it.trim().eq_ignore_ascii_case("true"))
+    });
+    let ids = topic.partitions.iter().map(|partition| &partition.id);
+    let remote_logs = if is_tiered { client.remote_logs(ids) } else { Default::default() };
     configs.retain(|config| args.all || config.is_override);
     let sizes = client.sizes(topic.partitions.iter().map(|partition| &partition.id));
     let bounds = client.online_bounds(&topic.partitions)?;
@@ -50,6 +57,21 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     });
     sections
         .push(table([">PARTITION", ">LEADER", "REPLICAS", "ISR", ">START", ">END", ">SIZE"], rows));
+    if !remote_logs.is_empty() {
+        let rows = remote_logs.iter().map(|(id, it)| {
+            cells([
+                &id.index,
+                &show_size(it.bytes),
+                &it.local_start,
+                &it.pending_records,
+                &or_dash(it.failure.as_ref()),
+            ])
+        });
+        sections.push(table(
+            [">PARTITION", ">IN-BUCKET", ">LOCAL-START", ">TO-UPLOAD", "UPLOAD FAILURE"],
+            rows,
+        ));
+    }
     if !configs.is_empty() {
         let rows = configs.iter().map(|config| {
             let value = config.value.as_deref().map(|value| setting_text(&config.name, value));
@@ -61,7 +83,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
 
     let mut json = json!(summary);
     json["partitions"] = Value::from_iter(partitions().map(|(one, log, size)| {
-        json!({
+        let mut partition = json!({
             "partition": one.id.index,
             "leader": one.leader,
             "replicas": one.replicas,
@@ -69,7 +91,16 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
             "start_offset": log.map(|log| log.start),
             "end_offset": log.map(|log| log.end),
             "size_bytes": size,
-        })
+        });
+        if let Some(it) = remote_logs.get(&one.id) {
+            partition["remote"] = json!({
+                "size_bytes": it.bytes,
+                "local_start_offset": it.local_start,
+                "pending_records": it.pending_records,
+                "upload_failure": it.failure,
+            });
+        }
+        partition
     }));
     json["configs"] =
         Value::from_iter(configs.into_iter().map(|config| (config.name, config.value)));

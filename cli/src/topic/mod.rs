@@ -6,6 +6,7 @@ mod create;
 mod delete;
 mod describe;
 mod list;
+mod restore;
 mod trim;
 
 use anyhow::Result;
@@ -30,6 +31,8 @@ pub enum Command {
     Delete(delete::Args),
     /// Bring back a topic whose files the brokers hold and that the metadata has lost
     Adopt(adopt::Args),
+    /// Bring back a tiered topic from its bucket, at the same offsets
+    Restore(restore::Args),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
@@ -41,6 +44,7 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::Alter(args) => alter::run(args, client, output),
         Command::Trim(args) => trim::run(args, client, output),
         Command::Adopt(args) => adopt::run(args, client, output),
+        Command::Restore(args) => restore::run(args, client, output),
         Command::Delete(args) => delete::run(args, client, output),
     }
 }

@@ -94,7 +94,6 @@ fn a_bad_topic_setting_is_refused_with_what_is_allowed() {
         ("cleanup.policy", "compact,purge", "any of delete, compact"),
         ("min.cleanable.dirty.ratio", "NaN", "from 0 to 1"),
         ("leader.replication.throttled.replicas", "1", "PARTITION:BROKER"),
-        ("remote.storage.enable", "true", "no tiered storage"),
         ("retension.ms", "1", "did you mean retention.ms?"),
         ("message.max.bytes", "1", "did you mean max.message.bytes?"),
     ] {

@@ -36,6 +36,7 @@ pub(super) fn adopt(
         None => check_name(image, name).map(|()| 0)?,
     };
     validate_topic_overrides(&new.overrides)?;
+    super::tiering::check_settings(image, &Default::default(), &new.overrides)?;
     check_count(image, new.assignments.len())?;
     let total = held + new.assignments.len();
     if total == held || !new.assignments.iter().map(|it| it.0).eq(held as i32..total as i32) {

@@ -9,7 +9,7 @@ use penstock_core::ErrorCode;
 use penstock_core::metadata::{Image, Overrides, Partition, Record, Topic};
 
 use super::delta::MetadataDelta;
-use super::{cordon, topics};
+use super::{cordon, tiering, topics};
 use crate::{ConfigChange, ConfigResource, Outcome, TopicRef};
 
 /// The most client metrics subscriptions. A broker matches each new client against all of them.
@@ -56,6 +56,8 @@ fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
             let topic = topics::find(image, &TopicRef::Name(name.clone()))?;
             let overrides = altered(Resource::Topic, &topic.overrides)?;
             penstock_config::validate_topic_overrides(&overrides)?;
+            tiering::check_settings(image, &topic.overrides, &overrides)?;
+            tiering::check_return(&topic, &overrides)?;
             Ok(Record::TopicOverrides(topic.id, overrides))
         }
         ConfigResource::Broker(node) => {

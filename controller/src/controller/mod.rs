@@ -17,6 +17,7 @@ mod placement;
 mod reassignment;
 #[cfg(test)]
 mod tests;
+mod tiering;
 mod topics;
 mod transaction_version;
 mod unclean_recovery;
@@ -281,6 +282,13 @@ impl Controller {
             }
             Request::SetTransactionVersion { version, allows_downgrade, validate_only } => {
                 transaction_version::set(delta, version, allows_downgrade, validate_only)?;
+                Response::Done
+            }
+            Request::RestoreTopic(topic, restoration) => {
+                Response::Created(vec![topics::restore(delta, settings, rng, &topic, &restoration)])
+            }
+            Request::CommitRemoteLogs(commits) => {
+                commits.into_iter().for_each(|commit| tiering::commit(delta, from, commit));
                 Response::Done
             }
             Request::DescribeQuorum

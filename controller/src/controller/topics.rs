@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use penstock_config::{default_replication_factor, validate_topic_overrides};
-use penstock_core::metadata::{Image, Nodes, Partition, Record, Topic};
+use penstock_core::metadata::{Image, ManifestHead, Nodes, Partition, Record, RemoteLog, Topic};
 use penstock_core::protocol::{INTERNAL_TOPICS, MAX_NAME_BYTES, METADATA_TOPIC};
-use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
+use penstock_core::tag_values::Restoration;
+use penstock_core::{ErrorCode, LeaderEpoch, NodeId, TopicId, Uuid};
 use tracing::{info, warn};
 
 use super::cluster_settings::ClusterSettings;
@@ -58,6 +59,41 @@ pub(super) fn create(
     topics.iter().map(create_one).collect()
 }
 
+/// Creates a topic whose partitions go on where their manifests end, in a later leader epoch.
+pub(super) fn restore(
+    delta: &mut MetadataDelta,
+    settings: &ClusterSettings,
+    rng: &mut fastrand::Rng,
+    new: &NewTopic,
+    Restoration { id, heads }: &Restoration,
+) -> Outcome<CreatedTopic> {
+    let image = delta.image();
+    check_count(image, partition_count(settings, new))?;
+    let mut topic = Topic { id: *id, ..plan(image, settings, rng, new)? };
+    let is_new = id.0 != Uuid::ZERO
+        && !image.topics.contains_key(id)
+        && !image.deleted_topics.contains_id(*id);
+    let fits = |(index, head): (&i32, &ManifestHead)| {
+        topic.partition(*index).is_some() && head.is_plausible()
+    };
+    if !(is_new && heads.iter().all(fits) && super::tiering::is_tiered(&new.overrides)) {
+        let why = "A restored topic needs an unused id, tiered storage, and a partition for each manifest.";
+        return Err(ErrorCode::InvalidRequest.because(why));
+    }
+    for (index, &manifest) in heads {
+        let partition = Arc::make_mut(&mut topic.partitions[*index as usize]);
+        partition.remote = Some(Box::new(RemoteLog { start: manifest.start, manifest }));
+        partition.leader_epoch = LeaderEpoch(manifest.last_epoch.0 + 1);
+    }
+    let topic = Arc::new(topic);
+    delta.check_room()?;
+    delta.push(Record::CreateTopic(topic.clone()));
+    announce(delta.image(), &topic);
+    let (partitions, replication_factor) =
+        (topic.partitions.len() as i32, topic.partitions[0].replicas.len() as i16);
+    Ok(CreatedTopic { id: *id, partitions, replication_factor })
+}
+
 fn partition_count(settings: &ClusterSettings, new: &NewTopic) -> usize {
     match new.partitions {
         _ if !new.assignments.is_empty() => new.assignments.len(),
@@ -86,6 +122,7 @@ fn plan(
 ) -> Outcome<Topic> {
     check_name(image, &new.name)?;
     validate_topic_overrides(&new.overrides)?;
+    super::tiering::check_settings(image, &Default::default(), &new.overrides)?;
     let assignments = match new.assignments.is_empty() {
         true => placed(image, settings, rng, new)?,
         false => assigned(image, new)?,

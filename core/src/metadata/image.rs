@@ -9,7 +9,7 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{DeletedTopics, FeatureLevel, MIN_ISR, Overrides, RaftId, default_min_isr};
+use super::{DeletedTopics, FeatureLevel, MIN_ISR, Overrides, RaftId, RemoteLog, default_min_isr};
 use crate::access::Access;
 use crate::protocol::TRANSACTION_V2;
 use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
@@ -131,6 +131,8 @@ pub struct Partition {
     /// The throttle of the reassignment in progress, in bytes a second for each broker. It ends with
     /// the reassignment. Set from level 2 on.
     pub throttle: Option<NonZeroU64>,
+    /// Set once the partition has used tiered storage, which needs level 2.
+    pub remote: Option<Box<RemoteLog>>,
 }
 
 /// The partition epochs in which a broker last gained and last lost its replica of a partition.

@@ -9,6 +9,7 @@ mod level;
 mod overrides;
 mod raft_state;
 mod record;
+mod remote_log;
 
 pub use clean_shutdown::CleanShutdown;
 pub use deleted_topics::DeletedTopics;
@@ -20,3 +21,4 @@ pub use level::FeatureLevel;
 pub use overrides::{MIN_ISR, Overrides, default_min_isr};
 pub use raft_state::{Entry, RaftId, RaftState, Snapshot};
 pub use record::Record;
+pub use remote_log::{ManifestHead, ObjectId, RemoteLog, Span};

@@ -45,6 +45,7 @@ export function cache(query) {
       notes(report.notes),
       summary(report),
       report.nodes.length > 1 && brokers(report, topic),
+      tiers(report),
       h("div.grid.thirds.ragged", h("div.wide", logs(report, topic, node)), forecasts(report)),
       h(
         "div.grid.halves",
@@ -80,6 +81,21 @@ function summary({ hits, ...report }) {
 /** @param {{holds_everything: ?boolean, history_seconds: ?number}} figures */
 function allowedLag({ holds_everything, history_seconds }) {
   return holds_everything ? "any time" : duration(history_seconds);
+}
+
+/** @param {CacheReport} report */
+function tiers({ topic_totals }) {
+  const tiered = topic_totals.filter((it) => it.bucket_bytes > 0);
+  const columns = [
+    { title: "Topic", cell: (it) => topicLink(it.topic), by: (it) => it.topic },
+    figures("Page cache", (it) => it.leader_resident_bytes, bytes),
+    figures("Disk", (it) => it.leader_size_bytes, bytes),
+    figures("Bucket", (it) => it.bucket_bytes, bytes),
+  ];
+  return (
+    tiered.length > 0 &&
+    card("Tiered topics", "counting each partition once", table("tiers", tiered, columns))
+  );
 }
 
 /** @param {CacheReport} report @param {?string} topic */

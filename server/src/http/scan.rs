@@ -15,6 +15,7 @@ use penstock_client::TopicPartition;
 use penstock_client::groups::AllOffsets;
 use penstock_core::ProducerId;
 use penstock_core::protocol::OFFSETS_TOPIC;
+use penstock_core::tag_values::RemoteLogReport;
 use penstock_host::{Root, memory};
 use penstock_tuning::cache::{
     Anchor, ClientHits, Consumed, Forecaster, Hits, Report, ScannedLog, Segment, TopicHits,
@@ -40,6 +41,8 @@ pub(crate) struct Scan {
     pub all_offsets: AllOffsets,
     /// The oldest open transaction of each partition that this node leads.
     pub blocking: Vec<BlockingTxn>,
+    /// The tiered partitions that this node leads.
+    pub remote_logs: Vec<(TopicPartition, RemoteLogReport)>,
     /// Whether every group and partition was scanned.
     pub is_complete: bool,
     pub began: Instant,
@@ -147,17 +150,22 @@ impl Scanner {
         let (wall_ms, problems) = (wall_ms(), all_offsets.problems.iter());
         let mut notes = problems.map(|why| format!("Some groups are missing: {why}")).collect();
         let (at, totals) = (Instant::now(), self.counters.read());
-        let mut blocking = Vec::new();
-        let logs = self.logs(&mut blocking, &mut notes);
+        let (mut blocking, mut remote_logs) = (Vec::new(), Vec::new());
+        let logs = self.logs(&mut blocking, &mut remote_logs, &mut notes);
         let topics = totals.fetched().map(|(name, bytes)| (name.clone(), bytes)).collect();
         let now = Sample { at, topics, clients: totals.clients };
         let is_complete = notes.is_empty();
-        let report = Report { notes, ..self.with_hits(self.forecast(&logs, &all_offsets), now) };
+        let mut report =
+            Report { notes, ..self.with_hits(self.forecast(&logs, &all_offsets), now) };
+        for (id, remote) in &remote_logs {
+            report.add_bucket_bytes(&id.topic, remote.bytes);
+        }
         let report = report.of_node(node.config.node_id.0);
         Scan {
             report,
             all_offsets,
             blocking,
+            remote_logs,
             is_complete,
             began,
             wall_ms,
@@ -182,7 +190,12 @@ impl Scanner {
         Ok(all_offsets)
     }
 
-    fn logs(&self, blocking: &mut Vec<BlockingTxn>, notes: &mut Vec<String>) -> Vec<ScannedLog> {
+    fn logs(
+        &self,
+        blocking: &mut Vec<BlockingTxn>,
+        remote_logs: &mut Vec<(TopicPartition, RemoteLogReport)>,
+        notes: &mut Vec<String>,
+    ) -> Vec<ScannedLog> {
         let partition_stats = self.inspector.partition_stats().unwrap_or_else(|shard| {
             notes.push(format!("The partitions are missing, as shard {shard} does not answer"));
             Vec::new()
@@ -198,6 +211,7 @@ impl Scanner {
                 since_ms: open.since_ms,
                 unstable_records: stats.unstable_records,
             }));
+            remote_logs.extend(stats.remote.clone().map(|report| (id.clone(), report)));
             scan_log(id, &stats).map_err(|error| failure = Some(error)).ok()
         };
         let logs = partition_stats.into_iter().filter_map(scan).collect();

@@ -33,7 +33,7 @@ pub(super) struct Faults {
 }
 
 /// What a worker thread needs to verify a segment without opening it for the log.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct SegmentView {
     pub disk: SharedDisk,
     pub dir: Arc<Path>,

@@ -18,6 +18,8 @@ mod damage;
 mod damage_tests;
 mod epoch_file;
 mod excerpt;
+mod export;
+mod history;
 mod kept_files;
 mod lost;
 mod prepare;
@@ -67,6 +69,8 @@ pub(crate) use checkpoint_format::{FILE_NAME as CHECKPOINT_FILE, StoredCheckpoin
 pub use compaction::{Compacted, Compaction, CompactionLimits, Expiry};
 pub use copy::{CopyStep, LogCopy, Switched};
 pub use excerpt::{Excerpt, ExcerptRead};
+pub use export::SegmentExport;
+pub use history::History;
 pub use lost::LostRange;
 pub use prepare::{Prepare, Prepared};
 pub use read::{Read, ReadRequest, Records, Slice};

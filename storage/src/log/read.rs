@@ -69,6 +69,11 @@ impl Slice {
         self.place.1 + (self.records.size() as u32).max((!self.has_more).into())
     }
 
+    /// Batches that are not in the log, and that more follow.
+    pub fn in_memory(batches: Bytes, first_batch_bytes: usize) -> Self {
+        Self { records: Records::Copied(batches), first_batch_bytes, ..Self::left_out() }
+    }
+
     /// An empty slice for a partition that did not fit in the response.
     pub fn left_out() -> Self {
         Self { has_more: true, ..Self::default() }

@@ -1,7 +1,7 @@
 //! Retention. The log start offset advances at once, but files are removed only after a checkpoint
 //! that no longer lists them, or else a restart would take their absence for damage.
 
-use penstock_config::TopicConfig;
+use penstock_config::{Retention, TopicConfig};
 use penstock_core::Offset;
 
 use super::Log;
@@ -21,22 +21,17 @@ impl Log {
         self.segments.iter().map(|segment| u64::from(segment.summary.size)).sum()
     }
 
-    /// The offset below which retention may delete records. It never exceeds `high_watermark`.
-    pub fn expired_below(
-        &self,
-        config: &TopicConfig,
-        high_watermark: Offset,
-        wall_ms: i64,
-    ) -> Offset {
+    /// The offset below which retention may delete records. No segment goes that ends above `limit`.
+    pub fn expired_below(&self, retention: Retention, limit: Offset, wall_ms: i64) -> Offset {
         let (mut below, mut size) = (self.start, self.size());
-        for (at, segment) in self.segments.iter().enumerate().filter(|_| config.delete) {
+        for (at, segment) in self.segments.iter().enumerate() {
             let summary = &segment.summary;
             size -= u64::from(summary.size);
             let age = wall_ms.saturating_sub(self.newest_time(at));
             let is_expired = summary.end <= self.start
-                || config.retention_bytes.is_some_and(|limit| size >= limit)
-                || config.retention_ms.is_some_and(|limit| age > limit as i64);
-            if !is_expired || summary.end > high_watermark {
+                || retention.bytes.is_some_and(|most| size >= most)
+                || retention.ms.is_some_and(|most| age > most as i64);
+            if !is_expired || summary.end > limit {
                 break;
             }
             below = below.max(summary.end);

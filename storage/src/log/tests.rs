@@ -395,7 +395,7 @@ fn retention_goes_by_size_or_age_and_never_past_the_high_watermark() {
     let size = rig.log.size() / 4;
     let expired = |retention_bytes, retention_ms, high_watermark, wall_ms| {
         let config = TopicConfig { retention_bytes, retention_ms, ..rig.config.clone() };
-        rig.log.expired_below(&config, Offset(high_watermark), wall_ms).0
+        rig.log.expired_below(config.retention(), Offset(high_watermark), wall_ms).0
     };
     assert_eq!(expired(None, None, 4, i64::MAX), 0);
     assert_eq!([2 * size, 2 * size + 1].map(|bytes| expired(Some(bytes), None, 4, 0)), [2, 1]);
@@ -410,7 +410,7 @@ fn a_record_in_a_segment_that_stood_empty_for_long_gets_its_whole_retention() {
     let mut rig = Rig::new(1000);
     (rig.config.segment_ms, rig.config.retention_ms, rig.wall_ms) = (1000, Some(1000), 50_000);
     rig.write(BatchBuilder::default().record(50_000, None, None).build(Codec::None)).unwrap();
-    let expired = |now| rig.log.expired_below(&rig.config, Offset(1), now).0;
+    let expired = |now| rig.log.expired_below(rig.config.retention(), Offset(1), now).0;
     assert_eq!([50_001, 51_000, 51_001].map(expired), [0, 0, 1]);
 }
 
@@ -427,7 +427,7 @@ fn an_active_segment_that_is_undated_or_dated_ahead_is_closed_and_then_ages() {
         );
         let roll = rig.log.prepare(None, &rig.config, false, 1001).unwrap();
         rig.log.prepared(roll.run().unwrap());
-        let expired = |now| rig.log.expired_below(&rig.config, Offset(1), now).0;
+        let expired = |now| rig.log.expired_below(rig.config.retention(), Offset(1), now).0;
         assert_eq!([1501, 1502].map(expired), [0, 1]);
     }
 }

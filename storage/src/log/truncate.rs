@@ -7,10 +7,11 @@ use penstock_config::TopicConfig;
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::prepare::create_segment;
-use super::{Log, Segment};
+use super::{History, Log, Segment};
 use crate::disk::Access;
 use crate::index::IndexChecksums;
 use crate::segment::{self, Summary};
+use crate::transactions::Transactions;
 use crate::verify::{Boundary, Expected, Verifier};
 use crate::{AtPath, Result};
 
@@ -83,8 +84,14 @@ impl Log {
     /// Empties the log and restarts it at `offset`, which must lie outside the log. `last_epoch` is
     /// that of the record before the offset, if known, by which an election ranks the empty log.
     /// Blocks, with the same conditions as [`truncate`](Self::truncate).
-    pub fn restart_at(
+    pub fn restart_at(self, offset: Offset, last_epoch: LeaderEpoch, wall_ms: i64) -> Result<Self> {
+        self.restart_with(History::default(), offset, last_epoch, wall_ms)
+    }
+
+    /// Does as [`restart_at`](Self::restart_at), with what is known of the batches below `offset`.
+    pub fn restart_with(
         mut self,
+        history: History,
         offset: Offset,
         last_epoch: LeaderEpoch,
         wall_ms: i64,
@@ -94,9 +101,10 @@ impl Log {
         let old = std::mem::replace(&mut self.segments, vec![empty]);
         // The next start removes any cleaned segment that still has its temporary name.
         self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
-        (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
+        (self.held, self.recent, self.swapping, self.faults) = Default::default();
         self.unreplicated.clear();
-        (self.transactions, self.faults) = Default::default();
+        (self.epochs, self.producers) = (history.epochs, history.producers);
+        self.transactions = Transactions::after(history.last_markers);
         self.epochs.add(last_epoch, offset + -1);
         (self.start, self.synced_end, self.needs_trim) = (offset, offset, false);
         self.writeback = Default::default();

@@ -57,6 +57,7 @@ impl Report {
             age_seconds: each().map(|one| one.age_seconds).fold(0.0, f64::max),
             size_bytes: sum(each().map(|one| one.size_bytes)),
             resident_bytes: sum(each().map(|one| one.resident_bytes)),
+            bucket_bytes: sum(each().map(|one| one.bucket_bytes)),
             headroom_bytes: each().filter_map(|one| one.headroom_bytes).min(),
             history_seconds: match holds_everything {
                 true => each().filter_map(|one| one.history_seconds).reduce(f64::max),

@@ -24,6 +24,9 @@ pub struct Report {
     pub age_seconds: f64,
     pub size_bytes: u64,
     pub resident_bytes: u64,
+    /// What the leaders of tiered partitions have in the bucket.
+    #[serde(default)]
+    pub bucket_bytes: u64,
     /// The memory that the cache may still grow into, on the node that has the least.
     pub headroom_bytes: Option<u64>,
     /// The shortest cached history among the partly cached partitions. If everything is cached, the
@@ -68,6 +71,8 @@ pub struct TopicTotal {
     /// The part of `size_bytes` that is in leaders. A directory's replicas all count as leaders.
     pub leader_size_bytes: u64,
     pub leader_resident_bytes: u64,
+    #[serde(default)]
+    pub bucket_bytes: u64,
     /// The shortest history among the partly cached leaders. If the leaders are wholly cached, the
     /// longest history.
     pub history_seconds: Option<f64>,
@@ -221,6 +226,14 @@ impl Report {
         report
     }
 
+    /// Counts what one of a topic's partitions has in the bucket.
+    pub fn add_bucket_bytes(&mut self, topic: &str, bytes: u64) {
+        self.bucket_bytes += bytes;
+        if let Ok(at) = self.topic_totals.binary_search_by_key(&topic, |it| &it.topic) {
+            self.topic_totals[at].bucket_bytes += bytes;
+        }
+    }
+
     /// Marks a finished report as that of one node.
     pub fn of_node(mut self, node_id: i32) -> Self {
         self.node_id = Some(node_id);
@@ -352,6 +365,7 @@ fn topic_total(one: &PartitionReport) -> TopicTotal {
         resident_bytes: one.resident_bytes,
         leader_size_bytes: if is_leader { one.size_bytes } else { 0 },
         leader_resident_bytes: if is_leader { one.resident_bytes } else { 0 },
+        bucket_bytes: 0,
         history_seconds: one.history_seconds.or((!is_whole).then_some(0.0)).filter(|_| is_leader),
         holds_everything: is_whole || !is_leader,
     }
@@ -365,6 +379,7 @@ pub(super) fn sum_topics(parts: impl Iterator<Item = TopicTotal>) -> Vec<TopicTo
             (&mut sum.resident_bytes, part.resident_bytes),
             (&mut sum.leader_size_bytes, part.leader_size_bytes),
             (&mut sum.leader_resident_bytes, part.leader_resident_bytes),
+            (&mut sum.bucket_bytes, part.bucket_bytes),
         ] {
             *sum = sum.saturating_add(part);
         }

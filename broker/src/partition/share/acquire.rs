@@ -4,10 +4,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_coordinator::share::{ShareMember, record_count};
+use penstock_coordinator::share::{AcquiredRecords, ShareMember, SharePartition, record_count};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 use penstock_replication::FetchPosition;
-use penstock_storage::log::{BatchLimits, ReadRequest, Slice};
+use penstock_storage::log::{BatchLimits, ReadRequest, Slice, WholeBatches};
 
 use super::{Phase, Replica, ShareLeader};
 use crate::context::Context;
@@ -58,6 +58,12 @@ impl ColdRead {
     }
 }
 
+impl Acquire {
+    fn is_too_large(&self, slice: &Slice) -> bool {
+        slice.first_batch_bytes > self.max_bytes && !self.at_least_one
+    }
+}
+
 impl ShareLeader {
     fn isolation(&self) -> IsolationLevel {
         IsolationLevel::of(self.settings.read_committed.into(), true)
@@ -66,7 +72,9 @@ impl ShareLeader {
     /// The offsets that a fetch of `max_records` would read now, if any.
     fn wanted(&self, max_records: i64, replica: &Replica) -> Option<Range<Offset>> {
         let Phase::Active(_, partition) = &self.phase else { return None };
-        replica.log().filter(|_| !(self.cold_read.is_running() || self.store.is_failing()))?;
+        replica.log().filter(|_| {
+            !(self.cold_read.is_running() || self.awaits_chunk || self.store.is_failing())
+        })?;
         partition.wanted(max_records, replica.visible_end(self.isolation()), &self.settings)
     }
 
@@ -133,11 +141,71 @@ impl ShareLeader {
         ctx: &mut Context,
     ) -> Result<Option<ShareResponse>, ErrorCode> {
         let (isolation, offset) = (self.isolation(), wanted.start);
+        let finds_aborted = isolation == IsolationLevel::ReadCommitted;
+        let limits = BatchLimits { end: wanted.end, max_bytes: acquire.max_bytes, finds_aborted };
+        if !replica.is_remote(offset) {
+            return self.acquire_from_log(offset, limits, member, acquire, replica, ctx);
+        }
+        let chunk = replica.remote_chunk(offset, ctx)?;
+        self.awaits_chunk = chunk.is_none();
+        Ok(chunk.and_then(|chunk| match chunk.read_whole_batches(offset, limits) {
+            (slice, _) if acquire.is_too_large(&slice) => Some(ShareResponse::TooLarge),
+            (slice, batches) => {
+                let acquired = self.lock(offset, batches, member, acquire, ctx);
+                (!acquired.is_empty()).then_some(ShareResponse::Acquired(slice, acquired))
+            }
+        }))
+    }
+
+    fn active(&mut self) -> &mut SharePartition {
+        let Phase::Active(_, partition) = &mut self.phase else {
+            unreachable!("records are wanted")
+        };
+        self.store.is_dirty = true;
+        partition
+    }
+
+    /// Locks the available records of the batches that were read from `offset`.
+    fn lock(
+        &mut self,
+        offset: Offset,
+        batches: WholeBatches,
+        member: &Arc<ShareMember>,
+        acquire: Acquire,
+        ctx: &Context,
+    ) -> AcquiredRecords {
+        let (settings, partition) = (self.settings, self.active());
+        partition.skip(offset..batches.offsets.start);
+        partition.acquire(
+            (batches.offsets, batches.aborted),
+            acquire.limit,
+            member,
+            ctx.now.steady_ms,
+            &settings,
+        )
+    }
+
+    fn acquire_from_log(
+        &mut self,
+        offset: Offset,
+        limits: BatchLimits,
+        member: &Arc<ShareMember>,
+        acquire: Acquire,
+        replica: &mut Replica,
+        ctx: &mut Context,
+    ) -> Result<Option<ShareResponse>, ErrorCode> {
+        let isolation = self.isolation();
         let below = replica.decided_end(offset, replica.visible_end(isolation), isolation)?;
         let log = replica.log().expect("records are wanted from an open log");
+        if offset < log.start() {
+            // The metadata has yet to show the upload that covers this offset.
+            return Err(ErrorCode::KafkaStorageError);
+        }
         let place = (offset, isolation, log.generation());
-        let max_bytes =
-            log.bytes_to_cover(&wanted).unwrap_or(UNINDEXED_BYTES).min(acquire.max_bytes);
+        let max_bytes = log
+            .bytes_to_cover(&(offset..limits.end))
+            .unwrap_or(UNINDEXED_BYTES)
+            .min(acquire.max_bytes);
         let none = LeaderEpoch::NONE;
         let read = Read {
             reader: member.connection,
@@ -165,32 +233,24 @@ impl ShareLeader {
             self.cold_read = ColdRead::Running(place);
             return Ok(None);
         };
-        let Phase::Active(_, partition) = &mut self.phase else {
-            unreachable!("records are wanted")
-        };
         let size = slice.records.size();
         if size == 0 {
             // Compaction has left no batch below the high watermark.
-            partition.skip(offset..below);
-            self.store.is_dirty = true;
+            self.active().skip(offset..below);
             return Ok(None);
-        } else if slice.first_batch_bytes > acquire.max_bytes && !acquire.at_least_one {
+        } else if acquire.is_too_large(&slice) {
             return Ok(Some(ShareResponse::TooLarge));
-        } else if size < acquire.min_bytes && !slice.has_more && wanted.end == below {
+        } else if size < acquire.min_bytes && !slice.has_more && limits.end == below {
             return Ok(Some(ShareResponse::TooFew(size)));
         }
-        let finds_aborted = isolation == IsolationLevel::ReadCommitted;
-        let limits =
-            BatchLimits { end: wanted.end.min(below), max_bytes: acquire.max_bytes, finds_aborted };
         let log = replica.storage.log_mut().expect("it has just been read");
-        let Ok(batches) = log.keep_whole_batches(&mut slice, limits) else {
+        let Ok(batches) = log
+            .keep_whole_batches(&mut slice, BatchLimits { end: limits.end.min(below), ..limits })
+        else {
             log.mark_unverified(offset);
             return Err(ErrorCode::KafkaStorageError);
         };
-        partition.skip(offset..batches.offsets.start);
-        let (batches, now_ms) = ((batches.offsets, batches.aborted), ctx.now.steady_ms);
-        let acquired = partition.acquire(batches, acquire.limit, member, now_ms, &self.settings);
-        self.store.is_dirty = true;
+        let acquired = self.lock(offset, batches, member, acquire, ctx);
         if !is_recorded {
             replica.record_read(&read, &mut slice, ctx);
         }

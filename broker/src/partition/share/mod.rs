@@ -36,6 +36,8 @@ struct ShareLeader {
     image_index: u64,
     queue: Queue,
     cold_read: acquire::ColdRead,
+    /// Whether the next records are being loaded from the bucket.
+    awaits_chunk: bool,
     store: state::Store,
 }
 
@@ -124,6 +126,12 @@ impl Replica {
         });
     }
 
+    /// Lets the share partitions that wait for the bucket look again.
+    pub(super) fn resume_share_reads(&mut self) {
+        let all = self.shares.iter_mut().flat_map(|shares| shares.by_group.values_mut());
+        all.for_each(|share| share.awaits_chunk = false);
+    }
+
     #[inline]
     pub(super) fn advance_shares(&mut self, ctx: &mut Context) {
         if self.shares.is_some() && matches!(self.role, Role::Leader(_)) {
@@ -159,6 +167,7 @@ impl ShareLeader {
             image_index: image.index,
             queue: Queue::default(),
             cold_read: Default::default(),
+            awaits_chunk: false,
             store: Default::default(),
             group,
         }
@@ -175,8 +184,9 @@ impl ShareLeader {
             self.settings = ctx.node.config.groups.of_group(image, &self.group).share;
         }
         if let (Phase::Active(_, partition), Some(log)) = (&mut self.phase, replica.log()) {
-            self.store.is_dirty |= partition.start() < log.start();
-            partition.move_start(log.start());
+            let start = replica.log_start(log);
+            self.store.is_dirty |= partition.start() < start;
+            partition.move_start(start);
         }
     }
 

@@ -65,6 +65,7 @@ impl Replica {
             && !(self.stores_coordinators || self.is_leaving || self.has_overdue_io(ctx))
             && (self.repairs.is_none() && self.compacting.is_none() && self.future.is_none())
             && self.shares.as_ref().is_none_or(|shares| shares.is_idle())
+            && self.tiering.as_ref().is_none_or(|tiering| tiering.is_idle())
             && (self.early_requests.is_empty() && self.are_reads_checked())
     }
 }

@@ -108,7 +108,8 @@ impl Replicas {
         }
         let first_ms = now.steady_ms.saturating_add(config.initial_task_delay_ms);
         let retention = schedule.retention.get_or_insert(first_ms);
-        if is_due(retention, config.retention_check_interval_ms, ctx) {
+        let is_retention_due = is_due(retention, config.retention_check_interval_ms, ctx);
+        if is_retention_due {
             schedule.begin(Task::Retention, self.entries.keys());
         }
         // `log.cleaner.backoff.ms` is dynamic, and a shorter value cuts the present pause short.
@@ -117,6 +118,9 @@ impl Replicas {
         if is_due(&mut schedule.compaction, backoff_ms, ctx) && config.compaction_enabled {
             self.compaction_queue.clear();
             schedule.begin(Task::Compaction, self.entries.keys());
+        }
+        if is_retention_due {
+            ctx.sweep_deleted_topics();
         }
         self.tick_scrubs(ctx);
         self.run_timers(ctx);

@@ -44,12 +44,14 @@ pub fn text(report: &Report, limit: usize) -> String {
     let mut sections = vec![labelled_present([
         ("Node", report.node_id.map(|id| id.to_string())),
         ("Cached", Some(cached)),
+        ("In the bucket", (report.bucket_bytes > 0).then(|| show_size(report.bucket_bytes))),
         ("History in cache", history),
         ("Room to grow", report.headroom_bytes.filter(|_| !has_nodes).map(show_size)),
         ("Hit rate", report.hits.and_then(|hits| hits.hit_rate).map(|rate| percent(Some(rate)))),
     ])];
     sections.extend(has_nodes.then(|| node_table(report)));
     sections.extend(topic_table(report, limit));
+    sections.extend(tier_table(report, limit));
     if !report.partitions.is_empty() {
         let rows = report.partitions.iter().flat_map(|one| partition_rows(report, one));
         let mut listing = match has_nodes {
@@ -127,6 +129,20 @@ fn topic_table(report: &Report, limit: usize) -> Option<String> {
         listing += &format!("\nand {more} smaller ones, which --all lists");
     }
     (!totals.is_empty()).then_some(listing)
+}
+
+/// What the leaders of the `limit` largest tiered topics have in each tier.
+fn tier_table(report: &Report, limit: usize) -> Option<String> {
+    let mut totals = Vec::from_iter(report.topic_totals.iter().filter(|it| it.bucket_bytes > 0));
+    totals.sort_by_key(|total| std::cmp::Reverse(total.bucket_bytes));
+    let rows = totals.iter().take(limit).map(|total| {
+        let [cache, disk, bucket] =
+            [total.leader_resident_bytes, total.leader_size_bytes, total.bucket_bytes]
+                .map(show_size);
+        [total.topic.clone(), cache, disk, bucket]
+    });
+    (!totals.is_empty())
+        .then(|| table(["TIERED TOPIC", ">IN-CACHE", ">ON-DISK", ">IN-BUCKET"], rows))
 }
 
 /// A partition's row with its strip, followed by as many rows as its groups' letters need.

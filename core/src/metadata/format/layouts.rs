@@ -32,6 +32,7 @@ mod tag {
     pub const PARTITION_ASSIGNMENTS: u32 = 0;
     pub const PARTITION_ADOPTS: u32 = 1;
     pub const PARTITION_THROTTLE: u32 = 2;
+    pub const PARTITION_REMOTE: u32 = 3;
     pub const RAFT_STATE_LEVEL: u32 = 0;
 }
 
@@ -235,7 +236,8 @@ impl Format for Partition {
             tags: T::default()
                 .with(tag::PARTITION_ASSIGNMENTS, &Vec::from_iter(assignments))
                 .with(tag::PARTITION_ADOPTS, &self.adopts)
-                .with(tag::PARTITION_THROTTLE, &self.throttle),
+                .with(tag::PARTITION_THROTTLE, &self.throttle)
+                .with(tag::PARTITION_REMOTE, &self.remote),
         }
     }
 
@@ -256,6 +258,7 @@ impl Format for Partition {
             assignments: assignments.into_iter().map(assignment).collect(),
             adopts: stored.tags.get(tag::PARTITION_ADOPTS)?,
             throttle: stored.tags.get(tag::PARTITION_THROTTLE)?,
+            remote: stored.tags.get(tag::PARTITION_REMOTE)?,
         })
     }
 }

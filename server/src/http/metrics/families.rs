@@ -21,6 +21,7 @@ pub(super) fn expose(scrape: &Scrape) -> Exposition {
         storage,
         groups,
         share_groups,
+        tiered_storage,
         transactions,
         clients,
         process,
@@ -231,6 +232,26 @@ fn share_groups(scrape: &Scrape, out: &mut Exposition) {
     out.single("penstock_share_lock_timeouts_total", "Acquired records whose locks expired.", Some(counts.lock_timeouts));
     out.single("penstock_share_archived_records_total",
         "Records that a share group gave up at its delivery count limit.", Some(counts.archived));
+}
+
+#[rustfmt::skip]
+fn tiered_storage(scrape: &Scrape, out: &mut Exposition) {
+    let [uploaded, downloaded] = [0, 1].map(|at| scrape.remote_bytes.map(|bytes| bytes[at]));
+    out.single("penstock_remote_uploaded_bytes_total", "Bytes of records that this node has uploaded to the bucket.", uploaded);
+    out.single("penstock_remote_downloaded_bytes_total", "Bytes of records that it has read from there.", downloaded);
+    out.single("penstock_remote_errors_total", "Uploads, reads and deletions in the bucket that failed.",
+        uploaded.map(|_| scrape.totals.counts.events.remote_errors));
+    let mut topics = BTreeMap::<_, [u64; 3]>::new();
+    for (id, it) in scrape.scan.iter().flat_map(|scan| &scan.remote_logs) {
+        let own = [it.bytes, it.pending_records as u64, it.failure.is_some().into()];
+        topics.entry(&id.topic).or_default().iter_mut().zip(own).for_each(|(sum, one)| *sum += one);
+    }
+    out.family("penstock_remote_log_bytes", &["topic"], "Size in the bucket of a topic's partitions that this node leads.");
+    topics.iter().for_each(|(name, sums)| out.sample(&[name], sums[0]));
+    out.family("penstock_remote_pending_records", &["topic"], "Committed records of those partitions that have yet to be uploaded.");
+    topics.iter().for_each(|(name, sums)| out.sample(&[name], sums[1]));
+    out.family("penstock_remote_failing_partitions", &["topic"], "Those of the partitions whose last change to the bucket failed.");
+    topics.iter().for_each(|(name, sums)| out.sample(&[name], sums[2]));
 }
 
 #[rustfmt::skip]

@@ -11,6 +11,7 @@ use std::time::Duration;
 use penstock_broker::telemetry;
 use penstock_client::groups::GroupOffsets;
 use penstock_host::process::ProcessStats;
+use penstock_remote::Remote;
 use penstock_security::Expiry;
 
 use crate::http::counters::Totals;
@@ -40,6 +41,8 @@ struct Scrape {
     data_dirs: Vec<DataDir>,
     hung_dirs: Vec<(String, bool)>,
     coordinator_bytes: [(&'static str, usize); 3],
+    /// The bytes that have been uploaded to the bucket and downloaded from it, if there is one.
+    remote_bytes: Option<[u64; 2]>,
     scan: Option<Arc<Scan>>,
     /// The lag in records and in seconds of the groups that this node coordinates, by group and topic.
     lags: BTreeMap<(String, String), (Option<u64>, Option<f64>)>,
@@ -68,6 +71,7 @@ pub(crate) fn render(monitor: &Monitor) -> String {
         controller_changes: node_status.controller_changes,
         data_dirs: data_dirs(node),
         hung_dirs: hung_dirs(node),
+        remote_bytes: node.remote.as_ref().map(Remote::transferred_bytes),
         coordinator_bytes: [
             ("group", node.coordinator_memory.groups.bytes()),
             ("offsets", node.coordinator_memory.offsets.bytes()),
