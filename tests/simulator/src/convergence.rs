@@ -11,6 +11,7 @@ use penstock_core::{NodeId, Offset};
 use penstock_storage::disk::Disk;
 use penstock_storage::partition_dir;
 
+use crate::check::bucket;
 use crate::check::logs::{self, StoredLog};
 use crate::client::Client;
 use crate::environment::Environment;
@@ -60,6 +61,7 @@ pub fn converged_logs(
     if env.plan.recreates_topic && !env.plan.has_old_nodes {
         machines.iter().try_for_each(|machine| check_deleted_dirs(machine, env))?;
     }
+    bucket::has_only_live_topics(&env.bucket, &env.checks.newest)?;
     let logs =
         states.iter().enumerate().map(|(index, state)| agreed_log(index, state, machines, env));
     let (logs, starts, ends): (Vec<_>, Vec<_>, Vec<_>) = logs.collect::<Result<_, _>>()?;
@@ -158,5 +160,21 @@ fn agreed_log(
             return Err(format!("partition {index} has other keys on node {node} than on {first}"));
         }
     }
-    Ok((first, start, end))
+    if !env.plan.is_tiered() {
+        return Ok((first, start, end));
+    }
+    // Lost data may leave a transaction hanging, which holds back the uploads.
+    let due = if env.plan.allows_data_loss { start } else { end };
+    let uploaded = bucket::batches(&env.bucket, env.checks.partition_id(index), state, due)?;
+    let log_start = state.remote.as_ref().map_or(Offset(0), |remote| remote.start);
+    let uploaded_end = state.remote.as_ref().map_or(Offset(0), |remote| remote.end());
+    let in_both = |it: &&Header| {
+        (start..uploaded_end).contains(&it.base_offset()) && it.next_offset() > log_start
+    };
+    if !uploaded.iter().filter(in_both).eq(first.iter().filter(in_both)) {
+        return Err(format!(
+            "partition {index} has other batches in the bucket than on its replicas"
+        ));
+    }
+    Ok((uploaded, log_start, end))
 }

@@ -30,6 +30,9 @@ struct Arguments {
     /// Consume with a share group too
     #[arg(long, conflicts_with_all = ["transactions", "liveness", "moves"])]
     shares: bool,
+    /// Keep the topic in tiered storage, in a bucket that is slow and fails
+    #[arg(long, conflicts_with_all = ["transactions", "liveness", "moves", "shares"])]
+    tiered: bool,
     /// Remove a rule, to see that a check fails (needs --features sabotage)
     #[arg(long, value_name = "RULE", value_parser = rule_parser())]
     remove: Option<Rule>,
@@ -65,6 +68,8 @@ const RULES: &[(&str, Rule)] = &[
     ("stored-share-state", Rule::StoredShareState),
     ("state-epoch", Rule::StateEpoch),
     ("stored-in-flight", Rule::StoredInFlight),
+    ("upload-first", Rule::UploadFirst),
+    ("sweep-serial", Rule::SweepSerial),
     ("ordered-moves", Rule::OrderedMoves),
 ];
 
@@ -81,10 +86,11 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, threads, transactions, liveness, moves, shares, remove, trace } =
+    let Arguments { seeds, threads, transactions, liveness, moves, shares, tiered, remove, trace } =
         Arguments::parse();
     let workload = match (transactions, liveness) {
         _ if moves => Workload::Moves,
+        _ if tiered => Workload::Tiered,
         _ if shares => Workload::Shares,
         (true, _) => Workload::Transactions,
         (_, true) => Workload::Liveness,

@@ -34,6 +34,9 @@ pub enum Workload {
     Moves,
     /// Plain traffic or transactions, which a share group consumes.
     Shares,
+    /// Plain traffic or transactions in a tiered topic, whose bucket is slow and fails. Some seeds have
+    /// a share group.
+    Tiered,
 }
 
 /// What moves the log start offset of the test topic.
@@ -84,6 +87,8 @@ pub struct Plan {
     /// The share group's delivery count limit, if there is such a group.
     pub delivery_limit: Option<i16>,
     pub recreates_topic: bool,
+    /// The local retention of the test topics, as a setting and its value, if they are tiered.
+    pub local_retention: Option<(&'static str, i64)>,
     /// How many of [`LOG_DIRS`] each broker has. The first holds the Raft log too.
     pub log_dirs: usize,
     /// Whether the plan is for [`Workload::Moves`]. `workload` is then that of the other clients.
@@ -131,6 +136,26 @@ impl Plan {
             let delivery_limit = Some(pick(rng, &[3, 25, 25]));
             return Self { delivery_limit, has_old_nodes: false, ..Self::new(others, rng) };
         }
+        if workload == Workload::Tiered {
+            let others = pick(
+                rng,
+                &[Workload::Plain, Workload::Plain, Workload::Transactions, Workload::Shares],
+            );
+            let local = [
+                ("local.retention.bytes", 0),
+                ("local.retention.bytes", 700),
+                ("local.retention.ms", 400),
+            ];
+            let (local_retention, segment_bytes) =
+                (Some(pick(rng, &local)), pick(rng, &[400, 1000]));
+            return Self {
+                local_retention,
+                segment_bytes,
+                compacts: false,
+                has_old_nodes: false,
+                ..Self::new(others, rng)
+            };
+        }
         // Nodes, voters, and the first broker.
         let shapes = [(3, 3, 0), (3, 3, 0), (4, 3, 0), (4, 1, 1), (5, 1, 1), (6, 3, 3)];
         let (nodes, voters, first_broker) = pick(rng, &shapes);
@@ -166,6 +191,7 @@ impl Plan {
             deletion,
             group: (is_plain && rng.u8(..4) == 0).then_some(protocol),
             delivery_limit: None,
+            local_retention: None,
             recreates_topic: is_plain && rng.u8(..4) == 0,
             log_dirs: pick(rng, &[1, 1, 2]),
             has_mover: false,
@@ -267,6 +293,18 @@ impl Plan {
         self.group.is_some() || self.delivery_limit.is_some()
     }
 
+    pub fn is_tiered(&self) -> bool {
+        self.local_retention.is_some()
+    }
+
+    /// The settings that make a test topic tiered, if it is to be.
+    pub fn tiering(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let settings = |(name, value): (_, i64)| {
+            [(name, value.to_string()), ("remote.storage.enable", "true".into())]
+        };
+        self.local_retention.into_iter().flat_map(settings)
+    }
+
     pub fn has_retention(&self) -> bool {
         matches!(self.deletion, Deletion::RetentionMs(_) | Deletion::RetentionBytes(_))
     }
@@ -319,7 +357,7 @@ impl Plan {
             ("log.initial.task.delay.ms", "0"),
             (
                 "log.retention.check.interval.ms",
-                if self.has_retention() { "250" } else { "300000" },
+                if self.has_retention() || self.is_tiered() { "250" } else { "300000" },
             ),
             ("group.initial.rebalance.delay.ms", "20"),
             ("group.min.session.timeout.ms", "100"),
@@ -349,6 +387,13 @@ impl Plan {
             pairs.extend([
                 ("offsets.topic.segment.bytes", "1000"),
                 ("offsets.commit.timeout.ms", "200"),
+            ]);
+        }
+        if self.is_tiered() {
+            pairs.extend([
+                ("remote.log.storage.system.enable", "true"),
+                ("remote.log.storage.url", "s3://simulated"),
+                ("remote.log.upload.interval.ms", "600"),
             ]);
         }
         // The other topics must be as durable as the test topic. At feature level 1 the controller

@@ -129,8 +129,10 @@ impl World {
         unharmed.try_for_each(|it| files::has_consistent_files(&it.disk, &env.plan))?;
         files::raft_log_notices_damage(&machines[0].disk)?;
         // If the backup has the topic after all, its logs must not shrink for other reasons.
-        let is_static =
-            !env.plan.compacts && env.plan.deletion == Deletion::Never && env.rng.bool();
+        let is_static = !env.plan.compacts
+            && !env.plan.is_tiered()
+            && env.plan.deletion == Deletion::Never
+            && env.rng.bool();
         match self.metadata_backup.take().filter(|_| is_static) {
             Some(backup) => self.restore_metadata(backup),
             None => Ok(()),
@@ -167,6 +169,9 @@ impl World {
         let Self { env, machines, clients, faults, metadata_backup, .. } = self;
         let now = env.clock.now;
         env.clock.schedule(now + INSPECT_MS, Event::Inspect);
+        if env.plan.is_tiered() {
+            env.trouble_bucket();
+        }
         if env.plan.evicts {
             machines.iter_mut().for_each(|machine| machine.evict_idle(now));
         }
@@ -206,9 +211,11 @@ impl World {
             return Ok(false);
         }
         env.flips.iter().for_each(|it| it.undo_if_deleted(&machines[it.node].disk, &env.checks));
+        // The auditor reads a bucket through every replica, one tiny chunk at a time.
+        let timeout_ms = CONVERGENCE_TIMEOUT_MS * if env.plan.is_tiered() { 3 } else { 1 };
         match convergence::converged_logs(machines, clients, env) {
             Ok((logs, starts)) => env.checks.finish(&logs, &starts, env.wall_ms()).map(|()| true),
-            Err(_) if now < env.faults_end_at + CONVERGENCE_TIMEOUT_MS => Ok(false),
+            Err(_) if now < env.faults_end_at + timeout_ms => Ok(false),
             Err(obstacle) => {
                 env.checks.left_open.take().map_or(Checker::Convergence.fails(obstacle), Err)
             }

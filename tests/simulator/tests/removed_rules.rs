@@ -59,6 +59,8 @@ caught! {
     without_stored_share_state_an_accepted_record_returns: StoredShareState, Shares, 2, [Shares];
     without_state_epochs_a_former_leader_delivers: StateEpoch, Shares, 9, [Shares];
     without_stored_in_flight_records_a_failover_skips_them: StoredInFlight, Shares, 1, [Shares];
+    without_uploads_first_records_are_lost: UploadFirst, Tiered, 0, [Durability, Protocol];
+    without_serials_a_sweep_deletes_live_objects: SweepSerial, Tiered, 12, [Convergence];
     without_deferred_reads_a_stuck_partition_stalls_others: DeferredReads, Liveness, 27, [Liveness];
     without_the_io_timeout_a_hung_disk_keeps_leading: IoTimeout, Liveness, 3, [Liveness];
     without_a_kept_coordinator_other_groups_wait: KeptCoordinator, Liveness, 7, [Liveness];

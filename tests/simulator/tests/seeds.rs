@@ -1,6 +1,6 @@
 //! A quick batch of seeds for each workload.
 
-use penstock_simulator::Workload::{Liveness, Moves, Plain, Shares, Transactions};
+use penstock_simulator::Workload::{Liveness, Moves, Plain, Shares, Tiered, Transactions};
 use penstock_simulator::{Totals, Workload, run};
 
 /// Runs the first `seeds` seeds. Each must pass, and together they must reach the `minimums`.
@@ -71,9 +71,15 @@ fn a_quick_batch_of_seeds_with_a_share_group_keeps_every_guarantee() {
 }
 
 #[test]
+fn a_quick_batch_of_seeds_with_tiered_storage_keeps_every_guarantee() {
+    const SEEDS: u64 = 40;
+    assert_batch_passes(Tiered, SEEDS, &[("manifests committed", 10 * SEEDS)]);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..25 {
-        let workload = [Plain, Plain, Shares, Transactions, Liveness][seed as usize % 5];
+        let workload = [Plain, Tiered, Shares, Transactions, Liveness][seed as usize % 5];
         let elsewhere = std::thread::spawn(move || run(seed, workload, false)).join().unwrap();
         assert_eq!(run(seed, workload, false), elsewhere, "seed {seed}");
     }

@@ -2,6 +2,7 @@
 //! internal state of a shard.
 
 pub mod atomicity;
+pub mod bucket;
 pub mod completion;
 mod deletions;
 mod durability;
@@ -295,6 +296,9 @@ fn count_changes(older: &Image, image: &Image, totals: &mut Totals) {
     for (id, new) in image.topics.values().flat_map(|topic| topic.iter()) {
         let Some((_, old)) = older.partition(id) else { continue };
         totals.add("elections", (new.leader.is_some() && new.leader != old.leader).into());
+        let serial =
+            |it: &Partition| it.remote.as_ref().map_or(0, |remote| remote.manifest.id.serial);
+        totals.add("manifests committed", serial(new).saturating_sub(serial(old)));
         totals.add("ISR changes", (new.isr != old.isr).into());
         totals.add("changes of replicas", (new.replicas != old.replicas).into());
     }

@@ -105,6 +105,10 @@ impl Role for Admin {
     }
 }
 
+pub(super) fn setting((name, value): (&'static str, String)) -> CreatableTopicConfig {
+    CreatableTopicConfig::default().with_name(name.into()).with_value(Some(value.into()))
+}
+
 fn create(env: &mut Environment) -> CreateTopicsRequest {
     let (plan, rng) = (&env.plan, &mut env.rng);
     let flush = if plan.flushes_every_write { 1 } else { pick(rng, &[10, i64::MAX, i64::MAX]) };
@@ -125,14 +129,12 @@ fn create(env: &mut Environment) -> CreateTopicsRequest {
         ("unclean.leader.election.enable", (plan.allows_data_loss && rng.bool()).to_string()),
     ];
     tracing::info!("creating the topic with {settings:?}");
-    let configs = settings.map(|(name, value)| {
-        CreatableTopicConfig::default().with_name(name.into()).with_value(Some(value.into()))
-    });
+    let configs = settings.into_iter().chain(plan.tiering()).map(setting);
     let topic = CreatableTopic::default()
         .with_name(topic_name())
         .with_num_partitions(plan.partitions as i32)
         .with_replication_factor(plan.replication_factor as i16)
-        .with_configs(configs.into());
+        .with_configs(configs.collect());
     CreateTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(TIMEOUT_MS)
 }
 

@@ -73,7 +73,8 @@ impl Role for Recreator {
             let topic = CreatableTopic::default()
                 .with_name(name)
                 .with_num_partitions(1)
-                .with_replication_factor(env.plan.replication_factor as i16);
+                .with_replication_factor(env.plan.replication_factor as i16)
+                .with_configs(env.plan.tiering().map(super::admin::setting).collect());
             let request = CreateTopicsRequest::default().with_timeout_ms(TIMEOUT_MS);
             connection.send(any, &request.with_topics(vec![topic]), 7, env);
             return Millis::MAX;

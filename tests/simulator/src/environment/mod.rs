@@ -7,9 +7,11 @@ mod late_requests;
 mod network;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use penstock_core::Millis;
+use penstock_remote::MemoryBucket;
 
 use crate::Totals;
 use crate::check::{Checks, Flip};
@@ -28,6 +30,7 @@ pub struct Environment {
     pub rng: Rng,
     pub clock: Clock,
     pub network: Network,
+    pub bucket: Arc<MemoryBucket>,
     pub checks: Checks,
     pub totals: Totals,
     /// When the last fault ends, or `Millis::MAX` while more faults may come.
@@ -61,6 +64,7 @@ impl Environment {
             rng,
             clock,
             network,
+            bucket: Arc::default(),
             checks,
             totals,
             faults_end_at: Millis::MAX,
@@ -79,6 +83,15 @@ impl Environment {
     /// every leader knows them.
     pub fn awaits_share_settings(&self) -> bool {
         self.plan.delivery_limit.is_some() && self.checks.newest.group_overrides.is_empty()
+    }
+
+    /// Draws the bucket's next faults: an outage, or single requests that fail or damage what they read.
+    pub fn trouble_bucket(&mut self) {
+        let (is_over, rng, mut bucket) =
+            (self.faults_are_over(), &mut self.rng, self.bucket.contents());
+        bucket.is_down = !is_over && rng.u8(..12) < if bucket.is_down { 9 } else { 1 };
+        bucket.faults =
+            if is_over || rng.bool() { 0 } else { rng.u128(..) & rng.u128(..) & rng.u128(..) };
     }
 
     pub fn wall_ms(&self) -> i64 {

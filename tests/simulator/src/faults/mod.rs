@@ -155,6 +155,7 @@ impl Faults {
             Fault::FlipBit
                 if !env.plan.allows_data_loss
                     && !env.plan.has_retention()
+                    && !env.plan.is_tiered()
                     // A flip is tracked by its file's path, which a move changes.
                     && !env.plan.has_mover
                     && self.lossy.len() + 1 < env.plan.min_isr =>

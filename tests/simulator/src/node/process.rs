@@ -3,10 +3,11 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use penstock_broker::{Capacity, Control, Node, Resources, Shard};
+use penstock_broker::{Capacity, Control, Node, Pool, Resources, Shard};
 use penstock_config::NodeConfig;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{Millis, Now};
+use penstock_remote::Remote;
 use penstock_storage::data_dirs;
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::raft_log::RaftLog;
@@ -65,7 +66,16 @@ impl Shared {
 
     pub fn submit(&self, owner: Actor, work: DiskWork, env: &mut Environment) {
         let is_slow = env.clock.now < self.hangs.slow_until;
-        let at = env.clock.now + env.delay(if is_slow { SLOW_DISK_MS } else { env.plan.disk_ms });
+        let usual_ms = match &work {
+            DiskWork::Job(job)
+                if matches!(job.pool, Pool::Upload | Pool::Download) && !env.faults_are_over() =>
+            {
+                pick(&mut env.rng, &[5, 5, 5, 30, 30, 500])
+            }
+            _ if is_slow => SLOW_DISK_MS,
+            _ => env.plan.disk_ms,
+        };
+        let at = env.clock.now + env.delay(usual_ms);
         env.clock.schedule(at, Event::Disk(self.incarnation, owner, work));
     }
 
@@ -103,7 +113,14 @@ impl Process {
             ..Capacity::new(&config, shards, Resources::with_descriptors(descriptors))
         };
         let (dirs, now) = (data_dirs::open(&*disk, &config, None, &mut env.rng)?, shared.now(env));
-        let node = Arc::new(Node::new(config, dirs.cluster_id, disk, capacity));
+        let mut node = Node::new(config, dirs.cluster_id, disk, capacity);
+        if env.plan.is_tiered() {
+            let mut remote = Remote::new(env.bucket.clone());
+            (remote.chunk_bytes, remote.page_segments) = (pick(&mut env.rng, &[1, 300]), 4);
+            node.capacity.chunk_cache_bytes = pick(&mut env.rng, &[4000, 1 << 20]);
+            (node.remote, node.capacity.remote_sweep_ms) = (Some(remote), 1500);
+        }
+        let node = Arc::new(node);
         let (mut control, raft_log) =
             Control::open(node.clone(), dirs.voters, dirs.credentials, env.rng.u64(..), now)?;
         if is_old {
