@@ -1,0 +1,129 @@
+"""What uploads cost producers, and how fast a consumer reads from a bucket that is 30 ms away."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import socketserver
+import statistics
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from confluent_kafka import Consumer, TopicPartition
+
+from admin import Admin
+from buckets import BUCKET, S3Bucket, S3Server
+from clients import write
+from cluster import eventually
+from raw_client import Topic
+
+ROUNDS, DELAY_S, MIB = 5, 0.03, 1 << 20
+EARLIEST_LOCAL = -4
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        # The server stands for a service on other machines, and so yields the CPU.
+        for task in Path(f"/proc/{server.process.pid}/task").iterdir():
+            os.setpriority(os.PRIO_PROCESS, int(task.name), 19)
+        yield server
+
+
+def show(name, ratios):
+    print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+def shard_seconds(node):
+    tasks = Path(f"/proc/{node.process.pid}/task").iterdir()
+    shards = (task for task in tasks if (task / "comm").read_text().startswith("shard"))
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in shards) / 1e9
+
+
+@pytest.mark.timeout(1800)
+def test_producers_beside_uploads(start_cluster, s3, bench):
+    bucket = S3Bucket(s3)
+    settings = bucket.settings(remote_log_upload_interval_ms=600_000, num_shards=1)
+    cluster = start_cluster(1, settings=settings, prepare=bucket.prepare)
+    flags = f"-b {cluster.bootstrap} --rate 20k --partitions 2 --warmup 1 --duration 8"
+    flags += " --topic-config segment.bytes=16777216"
+
+    def run(is_tiered):
+        start = shard_seconds(cluster.brokers[1])
+        result = bench.json(f"{flags} --topic-config remote.storage.enable={json.dumps(is_tiered)}")
+        return result["produce_latency_ms"]["p99"], shard_seconds(cluster.brokers[1]) - start
+
+    pairs = [(run(True), run(False)) for _ in range(ROUNDS)]
+    for at, name in enumerate(["produce p99", "the shard's CPU"]):
+        show(f"{name}, with uploads against without", [on[at] / off[at] for on, off in pairs])
+
+
+class Delaying(socketserver.BaseRequestHandler):
+    """Relays a connection, and holds back each GET."""
+
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", self.server.target)) as upstream:
+            threading.Thread(target=self.relay_responses, args=[upstream], daemon=True).start()
+            with contextlib.suppress(OSError):
+                while data := self.request.recv(MIB):
+                    time.sleep(DELAY_S * data.startswith(b"GET "))
+                    upstream.sendall(data)
+
+    def relay_responses(self, upstream):
+        out, into = os.pipe()
+        with contextlib.suppress(OSError), open(out), open(into, "w"):
+            while size := os.splice(upstream.fileno(), into, MIB):
+                while size:
+                    size -= os.splice(out, self.request.fileno(), size)
+
+
+@contextlib.contextmanager
+def distant(port):
+    """A port at which each GET takes 30 ms longer."""
+    socketserver.ThreadingTCPServer.request_queue_size = 128
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Delaying) as relay:
+        relay.target, relay.daemon_threads = port, True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        yield relay.server_address[1]
+        relay.shutdown()
+
+
+@pytest.mark.timeout(1800)
+def test_a_consumer_of_old_records(start_cluster, s3):
+    with distant(s3.port) as port:
+        bucket, count = S3Bucket(s3, port), 8192
+        settings = bucket.settings(remote_log_upload_interval_ms=5000, num_shards=1)
+        cluster = start_cluster(1, settings=settings, prepare=bucket.prepare)
+        config = {"remote.storage.enable": "true", "local.retention.bytes": 0}
+        name = cluster.create(config=config | {"segment.bytes": 128 * MIB})
+        for _ in range(8):
+            write(cluster, name, [os.urandom(1 << 16)] * (count // 8))
+        admin, topic = Admin(cluster.brokers[1]), Topic(name, None)
+        eventually(lambda: admin.offset_at(topic, EARLIEST_LOCAL).offset == count, "uploads", 300)
+
+        def download():
+            connection = http.client.HTTPConnection("127.0.0.1", port)
+            start, buffer = time.monotonic(), bytearray(MIB)
+            for key in (key for key in bucket.keys() if key.endswith(".log")):
+                connection.request("GET", f"/{BUCKET}/{bucket.prefix}/{key}")
+                response = connection.getresponse()
+                while response.readinto(buffer):
+                    pass
+            return time.monotonic() - start
+
+        def consume():
+            consumer = Consumer(cluster.client(group_id="unused", fetch_queue_backoff_ms=1))
+            start, left = time.monotonic(), count
+            consumer.assign([TopicPartition(name, 0, 0)])
+            while left:
+                left -= len(consumer.consume(min(left, 64), 30))
+            seconds = time.monotonic() - start
+            consumer.close()
+            return seconds
+
+        pairs = [(download(), consume()) for _ in range(ROUNDS)]
+    show("a consumer's rate against a plain download's", [plain / ours for plain, ours in pairs])
+    show("a consumer's MiB a second", [count / 16 / ours for _, ours in pairs])
