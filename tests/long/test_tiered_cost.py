@@ -1,4 +1,4 @@
-"""What uploads cost producers, and how fast a consumer reads from a bucket that is 30 ms away."""
+"""What tiered storage costs producers, consumers of old records, moves and a node's start."""
 
 import contextlib
 import http.client
@@ -14,11 +14,12 @@ from pathlib import Path
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
-from admin import Admin
-from buckets import BUCKET, S3Bucket, S3Server
+import wire
+from admin import Admin, leading, place
+from buckets import BUCKET, TIERED, Directory, S3Bucket, S3Server
 from clients import write
 from cluster import eventually
-from raw_client import Topic
+from raw_client import LATEST, Topic
 
 ROUNDS, DELAY_S, MIB = 5, 0.03, 1 << 20
 EARLIEST_LOCAL = -4
@@ -35,6 +36,14 @@ def s3(tmp_path_factory):
 
 def show(name, ratios):
     print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+def await_eviction(admin, topic, partitions=1):
+    def is_evicted(index):
+        local, end = (admin.offset_at(topic, at, index).offset for at in (EARLIEST_LOCAL, LATEST))
+        return local == end
+
+    eventually(lambda: all(map(is_evicted, range(partitions))), "the local logs are empty", 300)
 
 
 def shard_seconds(node):
@@ -101,8 +110,7 @@ def test_a_consumer_of_old_records(start_cluster, s3):
         name = cluster.create(config=config | {"segment.bytes": 128 * MIB})
         for _ in range(8):
             write(cluster, name, [os.urandom(1 << 16)] * (count // 8))
-        admin, topic = Admin(cluster.brokers[1]), Topic(name, None)
-        eventually(lambda: admin.offset_at(topic, EARLIEST_LOCAL).offset == count, "uploads", 300)
+        await_eviction(Admin(cluster.brokers[1]), Topic(name, None))
 
         def download():
             connection = http.client.HTTPConnection("127.0.0.1", port)
@@ -127,3 +135,63 @@ def test_a_consumer_of_old_records(start_cluster, s3):
         pairs = [(download(), consume()) for _ in range(ROUNDS)]
     show("a consumer's rate against a plain download's", [plain / ours for plain, ours in pairs])
     show("a consumer's MiB a second", [count / 16 / ours for _, ours in pairs])
+
+
+@pytest.mark.timeout(1800)
+def test_a_move_by_the_size_in_the_bucket(start_cluster, s3):
+    bucket = S3Bucket(s3)
+    cluster = start_cluster(settings=bucket.settings(num_shards=1), prepare=bucket.prepare)
+    admin, values = Admin(cluster.brokers[1]), [os.urandom(1 << 16)] * 1024
+
+    def stock(remote_parts):
+        """A partition with 64 MiB on the disk, and so many times that in the bucket alone."""
+        topic = place(cluster, [1], TIERED | {"segment.bytes": 64 * MIB})
+        for _ in range(remote_parts):
+            write(cluster, topic.name, values)
+        await_eviction(admin, topic)
+        assert admin.change(topic.name, {"local.retention.bytes": -2}) == wire.NONE
+        write(cluster, topic.name, values)
+        return topic
+
+    def move(topic, node):
+        start = time.monotonic()
+        assert admin.try_reassign(topic, [node]) == wire.NONE
+        leading(cluster.brokers[node], topic)
+        return time.monotonic() - start
+
+    small, large = stock(0), stock(15)
+    ratios = [move(large, 2 + at % 2) / move(small, 2 + at % 2) for at in range(ROUNDS)]
+    show("a move of 1 GiB, with 64 MiB local, against one of 64 MiB", ratios)
+
+
+@pytest.mark.timeout(3600)
+def test_a_start_by_the_number_of_segments(start_cluster, tmp_path):
+    bucket, partitions = Directory(tmp_path / "bucket"), 4
+    cluster = start_cluster(1, settings=bucket.settings(num_shards=1))
+    name, node = (
+        cluster.create(partitions, config=TIERED | {"segment.bytes": 100}),
+        cluster.brokers[1],
+    )
+    topic, records = Topic(name, None), [{"value": b"x", "partition": at % 4} for at in range(1000)]
+
+    def restart():
+        node.stop()
+        start = time.monotonic()
+        cluster.start(node)
+        leading(node, topic)
+        return time.monotonic() - start, node.anonymous_mib()
+
+    def grow(thousands):
+        for _ in range(thousands):
+            write(cluster, name, records, batch_num_messages=1)
+            await_eviction(Admin(node), topic, partitions)
+        return [restart() for _ in range(ROUNDS)]
+
+    pairs = list(
+        zip(grow(1), grow(int(os.environ.get("SEGMENTS", 100_000)) // 1000 - 1), strict=True)
+    )
+    segments = sum(key.endswith(".log") for key in bucket.keys())
+    for at, figure in enumerate(["a start", "memory after a start"]):
+        show(
+            f"{figure}, with {segments} against 1,000", [many[at] / few[at] for few, many in pairs]
+        )
