@@ -275,7 +275,7 @@ def test_what_cannot_be_run_is_refused_with_the_cause(bench, single):
         ("--acks 1 --idempotence", "--idempotence needs --acks all"),
         ("--replication-factor 3", "factor 3 needs as many brokers, and the cluster has 1"),
         ("--backlog 1GiB --consumers 0", "--backlog needs --consumers"),
-        ("--group-protocol eager", "it must be classic or consumer"),
+        ("--group-protocol eager", "it must be classic, consumer or share"),
         ("--group-protocol classic --consumers 0", "--group-protocol needs --consumers"),
         ("--commit-interval 1s", "--commit-interval needs --group-protocol"),
         ("--transaction-interval 100ms --acks 1", "needs --idempotence and --acks all"),

@@ -74,7 +74,7 @@ def test_a_file_that_cannot_be_followed_is_refused_by_key(bench):
         ("workload", "topics: 100000", "bad.yaml sets topics: --topics, --producers"),
         ("workload", "messageSize: 8\ntopics: 2", "bad.yaml sets messageSize: --record-size must"),
         ("driver", "producerConfig: max.request.size=0", "bad.yaml sets max.request.size: --req"),
-        ("driver", "consumerConfig: group.protocol=share", "bad.yaml: group.protocol: invalid"),
+        ("driver", "consumerConfig: group.protocol=eager", "bad.yaml: group.protocol: invalid"),
         ("workload", "keyDistributor: ZIPF", "keyDistributor must be"),
         ("workload", "payloadFile: gone.data", "sets payloadFile: cannot read the --payload-file"),
         ("workload", "payloadFile: bad.yaml\nmessageSize: 99", "but the record size is 99"),

@@ -118,7 +118,8 @@ def test_an_idle_transactional_producer_needs_one_retry_too(start_cluster):
         return cluster.brokers.get(found.coordinators[0].node_id)
 
     def write(leader, request):
-        return leader.request("Produce", **request).responses[0].partition_responses[0].error_code
+        [topic] = leader.request("Produce", dict(producer.versions)["Produce"], **request).responses
+        return topic.partition_responses[0].error_code
 
     producer = TxnProducer(eventually(coordinator, "there is a coordinator"), "idle")
     producer.add(topic)

@@ -93,7 +93,7 @@ def test_a_null_client_id_and_unknown_tagged_fields_are_accepted(client):
 def test_a_newer_api_versions_request_gets_our_range_in_version_zero_and_may_try_again(client):
     response = Codec("ApiVersions", 0).decode(client.call(18, 99, b"\0a shape from the future"))
     assert response.error_code == wire.UNSUPPORTED_VERSION
-    assert (18, 0, 4) in [(a.api_key, a.min_version, a.max_version) for a in response.api_keys]
+    assert (18, 0, 5) in [(a.api_key, a.min_version, a.max_version) for a in response.api_keys]
     assert client.request("ApiVersions", 0).error_code == wire.NONE
 
 
