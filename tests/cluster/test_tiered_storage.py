@@ -187,7 +187,7 @@ def test_a_topic_leaves_tiered_storage_only_when_told_how(tiered, admin):
         ({"cleanup.policy": "compact,delete"}, "compacted"),
         ({"local.retention.ms": 2000, "retention.ms": 1000}, "at most retention.ms"),
         ({"local.retention.bytes": -1, "retention.bytes": 1000}, "at most retention.bytes"),
-        ({}, "is off on broker 1"),
+        ({}, "which broker 1 lacks"),
     ],
 )
 def test_a_topic_that_cannot_be_tiered_is_refused(client, config, words):

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import wire
+from buckets import TIERED, Directory
 from certificates import Authority
 from clients import numbered, values, write
 from cluster import REPOSITORY, Cluster, eventually
@@ -80,8 +81,9 @@ def series(tmp_path_factory):
         ssl_keystore_location=authority.issue("CN=node").pem(),
         ssl_truststore_location=authority.path,
     )
-    with Cluster(root, settings=settings) as cluster:
+    with Cluster(root, settings=settings | Directory(root / "bucket").settings()) as cluster:
         node, topic = cluster.brokers[1], cluster.create()
+        cluster.create(config=TIERED)
         write(cluster, topic, numbered(10))
         assert len(values(cluster, topic)) == 10
         client, group = RawClient(node), Group(node)
@@ -192,6 +194,7 @@ CASES = {
         "penstock_disk_size_bytes": ("1000x60", "1000x60"),
     },
     "StorageErrors": {"penstock_storage_errors_total": ("5x60", "0x55 1x4")},
+    "UploadsFailing": {"penstock_remote_failing_partitions": ("0x57 1x2", ONE)},
     "LogDirHung": {"penstock_log_dir_hung": (FLAT, ONE)},
     "DamagedRecords": {"penstock_damaged_records": ("0x57 10x2", "10x60")},
     "DamageFound": {"penstock_damage_found_total": ("5x60", "0x55 1x4")},

@@ -34,11 +34,11 @@ pub(super) fn check_settings(image: &Image, before: &Overrides, after: &Override
             "A compacted topic cannot use tiered storage.".into()
         }
         (false, true) if image.level < FeatureLevel::V2 => {
-            "Tiered storage needs feature level 2: run `penstock cluster upgrade`.".into()
+            format!("{REMOTE_STORAGE} needs feature level 2: run `penstock cluster upgrade`.")
         }
         (false, true) if let Some(broker) = lacking => {
             format!(
-                "Tiered storage is off on broker {}: set {TIERED_STORAGE}=true there.",
+                "{REMOTE_STORAGE} needs {TIERED_STORAGE}=true, which broker {} lacks.",
                 broker.id
             )
         }
