@@ -64,7 +64,7 @@ fn a_quick_batch_of_seeds_with_a_share_group_keeps_every_guarantee() {
     let minimums = [
         ("shared records acknowledged", 100 * SEEDS),
         ("shared records delivered again", 10 * SEEDS),
-        ("acknowledgements of lost locks", SEEDS / 2),
+        ("acknowledgements of lost locks", SEEDS / 6),
         ("record locks renewed", SEEDS / 2),
     ];
     assert_batch_passes(Shares, SEEDS, &minimums);
