@@ -178,8 +178,8 @@ def test_a_start_by_the_number_of_segments(start_cluster, tmp_path):
         node.stop()
         start = time.monotonic()
         cluster.start(node)
-        leading(node, topic)
-        return time.monotonic() - start, node.anonymous_mib()
+        eventually(lambda: not Admin(node).offset_at(topic, LATEST).error_code, "it leads")
+        return time.monotonic() - start, node.anonymous_mib
 
     def grow(thousands):
         for _ in range(thousands):
