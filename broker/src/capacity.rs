@@ -86,7 +86,7 @@ impl Capacity {
             chunk_cache_bytes: config
                 .remote
                 .cache_bytes
-                .map_or((64 << 20).min(memory / 16 / sharers), |all| all / sharers),
+                .map_or((192 << 20).min(memory / 16 / sharers), |all| all / sharers),
         }
     }
 }

@@ -256,7 +256,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "remote.log.upload.interval.ms", Long(1, LONG), "600000",
         "The longest that a record of a tiered topic waits for its segment to close before it is uploaded. Penstock only."),
     row(Supported, "remote.log.cache.bytes", Long(-1, LONG), "-1",
-        "Memory for records that were read from the bucket. -1 means 64 MiB for each shard, up to a sixteenth of the memory. Penstock only."),
+        "Memory for records that were read from the bucket. -1 means 192 MiB for each shard, up to a sixteenth of the memory. Penstock only."),
 
     row(Refused("Penstock cannot join a ZooKeeper cluster; copy the topics over instead"),
         "zookeeper.metadata.migration.enable", Bool, "false", "Migrates from ZooKeeper."),

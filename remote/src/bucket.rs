@@ -36,6 +36,14 @@ pub trait Bucket: Send + Sync {
     fn put(&self, key: &str, parts: Parts) -> Result<()>;
     /// Reads an object, or a range of one.
     fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes>;
+    /// Reads consecutive pieces of an object with one request, each into memory of its own.
+    fn get_pieces(&self, key: &str, start: u64, sizes: &[usize]) -> Result<Vec<Bytes>> {
+        let mut all = self.get(key, Some(start..start + sizes.iter().sum::<usize>() as u64))?;
+        Ok(sizes
+            .iter()
+            .map(|size| Bytes::copy_from_slice(&all.split_to(all.len().min(*size))))
+            .collect())
+    }
     /// The names of the objects and of the directories that lie directly in `dir`.
     fn list(&self, dir: &str) -> Result<Vec<String>>;
     /// A missing object is no error.

@@ -12,8 +12,8 @@ use penstock_storage::transactions::AbortedTxn;
 pub struct Chunk {
     /// The offsets that the chunk stands for, with any gap before its first batch.
     pub offsets: Range<Offset>,
-    /// Where the following chunks start, as far as that is known without another request.
-    pub ahead: Vec<Offset>,
+    /// The offsets of the runs of chunks that a reader of this one should load next.
+    pub ahead: Vec<Range<Offset>>,
     bytes: Bytes,
     /// The offset after each batch, and the batch's position.
     batches: Vec<(Offset, u32)>,

@@ -26,6 +26,7 @@ pub use cache::Cache;
 pub use chunk::Chunk;
 pub use format::TopicInfo;
 pub use memory::MemoryBucket;
+pub use read::RUN_CHUNKS;
 pub use update::{Expiry, Update, Updated};
 
 /// The memory for manifests, pages and segments' indexes, by their sizes in the bucket.

@@ -99,9 +99,11 @@ impl Rig {
             let request =
                 ReadRequest { offset, below: head.all.end, max_bytes: 1, at_least_one: true };
             let batch = self.batches.iter().find(|it| it.header.next_offset() > offset).unwrap();
-            let chunk = remote.chunk(PARTITION, &head, offset).unwrap();
-            assert_eq!(chunk.read(request).0.records.load().unwrap(), batch.to_vec());
-            assert!(chunk.ahead.first().is_none_or(|next| *next == chunk.offsets.end));
+            let chunks = remote.chunks(PARTITION, &head, offset, self.rng.bool()).unwrap();
+            assert_eq!(chunks[0].read(request).0.records.load().unwrap(), batch.to_vec());
+            let ranges =
+                Vec::from_iter(chunks.iter().map(|it| &it.offsets).chain(&chunks[0].ahead));
+            assert!(ranges.windows(2).all(|pair| pair[0].end == pair[1].start), "{ranges:?}");
             assert_eq!(
                 remote.epochs(PARTITION, &head).unwrap().at(offset),
                 batch.header.leader_epoch()
@@ -182,9 +184,9 @@ fn a_damaged_chunk_is_an_error() {
     rig.append();
     rig.update(Offset(0), true);
     let remote = rig.remote();
-    assert!(remote.chunk(PARTITION, &rig.head, Offset(0)).is_ok());
+    assert!(remote.chunks(PARTITION, &rig.head, Offset(0), false).is_ok());
     rig.bucket.contents().faults = 2;
-    let error = remote.chunk(PARTITION, &rig.head, Offset(0)).unwrap_err().to_string();
+    let error = remote.chunks(PARTITION, &rig.head, Offset(0), false).unwrap_err().to_string();
     assert!(error.contains("wrong checksum"), "{error}");
 }
 
@@ -229,5 +231,7 @@ fn a_manifest_of_100_000_segments_stays_small_and_a_read_takes_four_requests() {
     assert!(rig.bucket.contents().objects.values().all(|bytes| bytes.len() < 20 << 10));
     // The fifth request would fail.
     rig.bucket.contents().faults = 1 << 8;
-    assert!(rig.remote().chunk(PARTITION, &ManifestHead { id, ..rig.head }, Offset(0)).is_ok());
+    assert!(
+        rig.remote().chunks(PARTITION, &ManifestHead { id, ..rig.head }, Offset(0), false).is_ok()
+    );
 }

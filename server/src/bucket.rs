@@ -67,7 +67,11 @@ pub fn open(
         }
     };
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime.worker_threads(threads).thread_name("bucket").enable_all().build();
+    runtime
+        .worker_threads(threads)
+        .thread_name("bucket")
+        .on_thread_start(penstock_host::lower_priority);
+    let runtime = runtime.enable_all().build();
     let store = Arc::new(PrefixStore::new(store, cluster_id.into_iter().fold(prefix, Path::join)));
     Ok(Arc::new(ObjectBucket { store, runtime: runtime.context("cannot start a thread")? }))
 }
@@ -107,6 +111,34 @@ impl Bucket for ObjectBucket {
         let options = GetOptions { range: range.map(Into::into), ..GetOptions::default() };
         let read = async { self.store.get_opts(&key.into(), options).await?.bytes().await };
         self.runtime.block_on(read).map_err(failed("read", key))
+    }
+
+    fn get_pieces(&self, key: &str, start: u64, sizes: &[usize]) -> Result<Vec<Bytes>> {
+        let range = start..start + sizes.iter().sum::<usize>() as u64;
+        let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
+        let (store, path, sizes) = (self.store.clone(), Path::from(key), sizes.to_vec());
+        let read = async move {
+            let mut body = store.get_opts(&path, options).await?.into_stream();
+            let (mut pieces, mut received) = (Vec::new(), Bytes::new());
+            for size in sizes {
+                let mut piece = Vec::with_capacity(size);
+                while piece.len() < size {
+                    if received.is_empty() {
+                        let Some(next) = body.next().await else { break };
+                        received = next?;
+                    }
+                    piece.extend_from_slice(
+                        &received.split_to(received.len().min(size - piece.len())),
+                    );
+                }
+                pieces.push(piece.into());
+            }
+            // A connection is used again only once its response has been read to the end.
+            body.next().await.transpose().map(|_| pieces)
+        };
+        // On the runtime's own threads, no part of the body has to wake another thread.
+        let outcome = self.runtime.block_on(self.runtime.spawn(read));
+        outcome.map_err(failed("read", key))?.map_err(failed("read", key))
     }
 
     fn list(&self, dir: &str) -> Result<Vec<String>> {

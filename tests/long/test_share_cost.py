@@ -15,6 +15,8 @@ from raw_client import fresh_name
 ROUNDS, MEMBERS, BATCH_BYTES = 5, 8, 16_384
 # Both clients' default `max.poll.records`.
 POLL_RECORDS = 500
+# The default `share.partition.max.record.locks`, which no fetch can exceed.
+LARGE_POLL = 2000
 
 
 def cpu_seconds(cluster):
@@ -35,12 +37,12 @@ def drain_plainly(cluster, topic, count, **settings):
     return spent
 
 
-def drain_shared(cluster, topic, count):
+def drain_shared(cluster, topic, count, **settings):
     group, counts = fresh_name(), [0] * MEMBERS
     Commands(cluster).raw("group", "alter", group, "-c", "share.auto.offset.reset=earliest")
 
     def work(index):
-        with ShareConsumer(cluster.client(group_id=group)) as member:
+        with ShareConsumer(cluster.client(group_id=group, **settings)) as member:
             member.subscribe([topic])
             while sum(counts) < count:
                 counts[index] += len(member.poll(0.1))
@@ -48,7 +50,7 @@ def drain_shared(cluster, topic, count):
     start = cpu_seconds(cluster)
     with ThreadPoolExecutor(MEMBERS) as pool:
         list(pool.map(work, range(MEMBERS)))
-    assert all(counts)
+    assert sum(map(bool, counts)) > 1
     return cpu_seconds(cluster) - start
 
 
@@ -61,12 +63,18 @@ def test_what_a_share_group_costs(start_cluster, nodes, record_bytes, count):
     for _ in range(count >> 15):
         write(cluster, topic, [value] * (1 << 15), batch_size=BATCH_BYTES, linger_ms=100)
     alike = {"max_partition_fetch_bytes": POLL_RECORDS * (record_bytes + 10) + BATCH_BYTES // 2}
-    ratios = {"at its defaults": [], "with fetches of the same size": []}
+    ratios = {"both at their defaults": [], "equal fetches": [], f"polls of {LARGE_POLL}": []}
     for _ in range(ROUNDS):
-        shared = drain_shared(cluster, topic, count)
-        for measured, settings in zip(ratios.values(), [{}, alike], strict=True):
-            measured.append(shared / drain_plainly(cluster, topic, count, **settings))
+        shared, plain = drain_shared(cluster, topic, count), drain_plainly(cluster, topic, count)
+        large = drain_shared(cluster, topic, count, max_poll_records=LARGE_POLL)
+        found = (
+            shared / plain,
+            shared / drain_plainly(cluster, topic, count, **alike),
+            large / plain,
+        )
+        for measured, ratio in zip(ratios.values(), found, strict=True):
+            measured.append(ratio)
     for name, it in ratios.items():
         figure = f"{statistics.median(it):.2f} ({min(it):.2f} to {max(it):.2f})"
-        print(f"{nodes} nodes, {record_bytes} B records: {figure} times a plain consumer {name}")
+        print(f"{nodes} nodes, {record_bytes} B records: {figure} times a plain consumer, {name}")
     print(f"The last drain took {shared:.2f} s of CPU.")

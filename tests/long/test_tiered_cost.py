@@ -30,7 +30,7 @@ def s3(tmp_path_factory):
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         # The server stands for a service on other machines, and so yields the CPU.
         for task in Path(f"/proc/{server.process.pid}/task").iterdir():
-            os.setpriority(os.PRIO_PROCESS, int(task.name), 19)
+            os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
         yield server
 
 
@@ -46,6 +46,20 @@ def await_eviction(admin, topic, partitions=1):
     eventually(lambda: all(map(is_evicted, range(partitions))), "the local logs are empty", 300)
 
 
+@contextlib.contextmanager
+def pinned(pid, cpus):
+    def pin(cpus):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            os.sched_setaffinity(int(task.name), cpus)
+
+    before = os.sched_getaffinity(pid)
+    pin(cpus)
+    try:
+        yield
+    finally:
+        pin(before)
+
+
 def shard_seconds(node):
     tasks = Path(f"/proc/{node.process.pid}/task").iterdir()
     shards = (task for task in tasks if (task / "comm").read_text().startswith("shard"))
@@ -56,8 +70,11 @@ def shard_seconds(node):
 def test_producers_beside_uploads(start_cluster, s3, bench):
     bucket = S3Bucket(s3)
     settings = bucket.settings(remote_log_upload_interval_ms=600_000, num_shards=1)
+    # The node has one core to itself, for its shard and its uploads. The client has the others.
+    own, *others = sorted(os.sched_getaffinity(0))
+    bucket.launcher = ["taskset", "--cpu-list", str(own), *bucket.launcher]
     cluster = start_cluster(1, settings=settings, prepare=bucket.prepare)
-    flags = f"-b {cluster.bootstrap} --rate 20k --partitions 2 --warmup 1 --duration 8"
+    flags = f"-b {cluster.bootstrap} --rate 20k --partitions 2 --warmup 1 --duration 5"
     flags += " --topic-config segment.bytes=16777216"
 
     def run(is_tiered):
@@ -65,7 +82,8 @@ def test_producers_beside_uploads(start_cluster, s3, bench):
         result = bench.json(f"{flags} --topic-config remote.storage.enable={json.dumps(is_tiered)}")
         return result["produce_latency_ms"]["p99"], shard_seconds(cluster.brokers[1]) - start
 
-    pairs = [(run(True), run(False)) for _ in range(ROUNDS)]
+    with pinned(s3.process.pid, others), pinned(os.getpid(), others):
+        pairs = [(run(True), run(False)) for _ in range(2 * ROUNDS + 1)]
     for at, name in enumerate(["produce p99", "the shard's CPU"]):
         show(f"{name}, with uploads against without", [on[at] / off[at] for on, off in pairs])
 
@@ -103,13 +121,13 @@ def distant(port):
 @pytest.mark.timeout(1800)
 def test_a_consumer_of_old_records(start_cluster, s3):
     with distant(s3.port) as port:
-        bucket, count = S3Bucket(s3, port), 8192
+        bucket, count = S3Bucket(s3, port), 32_768
         settings = bucket.settings(remote_log_upload_interval_ms=5000, num_shards=1)
         cluster = start_cluster(1, settings=settings, prepare=bucket.prepare)
         config = {"remote.storage.enable": "true", "local.retention.bytes": 0}
         name = cluster.create(config=config | {"segment.bytes": 128 * MIB})
-        for _ in range(8):
-            write(cluster, name, [os.urandom(1 << 16)] * (count // 8))
+        for _ in range(32):
+            write(cluster, name, [os.urandom(1 << 16)] * (count // 32))
         await_eviction(Admin(cluster.brokers[1]), Topic(name, None))
 
         def download():
@@ -167,7 +185,9 @@ def test_a_move_by_the_size_in_the_bucket(start_cluster, s3):
 @pytest.mark.timeout(3600)
 def test_a_start_by_the_number_of_segments(start_cluster, tmp_path):
     bucket, partitions = Directory(tmp_path / "bucket"), 4
-    cluster = start_cluster(1, settings=bucket.settings(num_shards=1))
+    # A start replays the metadata log since its last snapshot, whatever wrote to it.
+    snapshots = {"metadata.log.max.record.bytes.between.snapshots": 65_536}
+    cluster = start_cluster(1, settings=bucket.settings(num_shards=1) | snapshots)
     name, node = (
         cluster.create(partitions, config=TIERED | {"segment.bytes": 100}),
         cluster.brokers[1],

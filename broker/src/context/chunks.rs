@@ -25,9 +25,16 @@ impl Chunks {
         self.0.get(&key).cloned()
     }
 
-    /// Chunks that were loaded ahead and are still unread may take half of the cache.
-    pub fn should_load_ahead(&self, id: PartitionId, lineage: u64, offset: Offset) -> bool {
-        self.0.room_ahead() > 0 && self.find(id, lineage, offset).is_none()
+    /// Chunks that are loaded ahead and are still unread may take half of the cache, with the
+    /// `loading_bytes` that are on their way.
+    pub fn should_load_ahead(
+        &self,
+        id: PartitionId,
+        lineage: u64,
+        offset: Offset,
+        loading_bytes: usize,
+    ) -> bool {
+        self.0.room_ahead() > loading_bytes && self.find(id, lineage, offset).is_none()
     }
 
     pub fn insert(&mut self, id: PartitionId, lineage: u64, chunk: Arc<Chunk>) {

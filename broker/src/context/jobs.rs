@@ -161,6 +161,11 @@ impl Context {
         self.jobs.queues[0][pool as usize].waiting.len()
     }
 
+    /// How many jobs that use no log directory are running in `pool`.
+    pub fn jobs_running(&self, pool: Pool) -> usize {
+        self.jobs.queues[0][pool as usize].running
+    }
+
     pub fn job_returned(&mut self, number: u64) -> RunningJob {
         let at = self.jobs.running.iter().position(|job| job.number == number);
         let job = self.jobs.running.swap_remove(at.expect("a job returns once"));

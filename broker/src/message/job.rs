@@ -86,7 +86,7 @@ pub(crate) enum RemoteJobResult {
     Updated(RemoteResult<Box<Updated>>),
     Collected(RemoteResult<()>),
     Epochs(RemoteResult<Epochs>),
-    Loaded(Offset, Box<ManifestHead>, RemoteResult<Arc<Chunk>>),
+    Loaded(Offset, Box<ManifestHead>, RemoteResult<Vec<Chunk>>),
     LookedUp(ReplyTo, OffsetQuery, Box<ManifestHead>, RemoteResult<Option<TimestampAndOffset>>),
 }
 

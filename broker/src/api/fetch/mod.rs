@@ -94,11 +94,16 @@ pub(crate) fn replica_id(request: &FetchRequest, version: i16) -> i32 {
     if version >= 15 { request.replica_state.replica_id.0 } else { request.replica_id.0 }
 }
 
+/// Larger slices in memory, which come from the bucket, are sent from where they are.
+const MAX_COPIED_BYTES: usize = 64 << 10;
+
 /// A slice as a response's encoder takes it.
 pub(super) fn sendable(slice: Slice) -> penstock_protocol::Records<Slice> {
     match slice.records {
-        Records::Copied(bytes) => penstock_protocol::Records::Copied(bytes),
-        Records::Range { size, .. } => penstock_protocol::Records::File { range: slice, size },
+        Records::Copied(bytes) if bytes.len() <= MAX_COPIED_BYTES => {
+            penstock_protocol::Records::Copied(bytes)
+        }
+        _ => penstock_protocol::Records::File { size: slice.records.size(), range: slice },
     }
 }
 

@@ -208,7 +208,8 @@ impl ShareLeader {
             .min(acquire.max_bytes);
         let none = LeaderEpoch::NONE;
         let read = Read {
-            reader: member.connection,
+            // The members read on from one another, so they share one read-ahead.
+            reader: 1 << 63 | u64::from(self.key),
             position: FetchPosition {
                 leader_epoch: none,
                 offset,

@@ -1,18 +1,19 @@
 //! Reads from the bucket. A shard serves only chunks that are in its cache, so a read that misses starts
 //! a load and is served again when that ends.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_core::metadata::ManifestHead;
 use penstock_core::{ErrorCode, Millis, Offset};
-use penstock_remote::{Chunk, Result};
+use penstock_remote::{Chunk, RUN_CHUNKS, Result};
 use penstock_storage::log::{LookupResult, TimestampAndOffset};
 
 use super::Replica;
 use crate::context::Context;
 use crate::message::{OffsetQuery, OffsetSpec, Pool, RemoteJobResult, ReplyTo, ShardResponse};
 
-/// The most chunks that one replica loads at once.
+/// The most loads that one replica has at once.
 const MAX_LOADS: usize = 24;
 /// The most downloads that may wait on a shard when a look-up by time adds its own.
 const MAX_WAITING: usize = 256;
@@ -21,7 +22,8 @@ const FAILURE_MS: Millis = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Load {
-    Running,
+    /// The load is for the offsets up to this one.
+    Running(Offset),
     FailedUntil(Millis),
 }
 
@@ -37,28 +39,41 @@ impl Replica {
         loads.retain(|_, load| !matches!(load, Load::FailedUntil(until) if *until <= now_ms));
         let has_failed = matches!(loads.get(&offset), Some(Load::FailedUntil(_)));
         let Some(chunk) = ctx.chunks.get(self.id, head.lineage, offset) else {
-            self.load_chunk(offset, head, ctx);
+            self.load_chunks(offset..offset + 1, false, head, ctx);
             return if has_failed { Err(ErrorCode::KafkaStorageError) } else { Ok(None) };
         };
-        for &next in &chunk.ahead {
-            if self.is_remote(next) && ctx.chunks.should_load_ahead(self.id, head.lineage, next) {
-                self.load_chunk(next, head, ctx);
+        let run_bytes = ctx.node.remote.as_ref().map_or(0, |it| it.chunk_bytes * RUN_CHUNKS);
+        for run in &chunk.ahead {
+            let loading_bytes = ctx.jobs_running(Pool::Download) * run_bytes;
+            if self.is_remote(run.start)
+                && ctx.chunks.should_load_ahead(self.id, head.lineage, run.start, loading_bytes)
+            {
+                self.load_chunks(run.clone(), true, head, ctx);
             }
         }
         Ok(Some(chunk))
     }
 
-    fn load_chunk(&mut self, offset: Offset, head: ManifestHead, ctx: &mut Context) {
-        let (id, loads) = (self.id, &mut self.tiering.get_or_insert_default().loads);
+    fn load_chunks(
+        &mut self,
+        offsets: Range<Offset>,
+        is_ahead: bool,
+        head: ManifestHead,
+        ctx: &mut Context,
+    ) {
+        let (id, offset, loads) =
+            (self.id, offsets.start, &mut self.tiering.get_or_insert_default().loads);
+        let covers = |load: &Load| matches!(load, Load::Running(end) if *end > offset);
         if loads.contains_key(&offset)
-            || loads.values().filter(|it| **it == Load::Running).count() >= MAX_LOADS
+            || loads.range(..offset).any(|(_, load)| covers(load))
+            || loads.values().filter(|it| matches!(it, Load::Running(_))).count() >= MAX_LOADS
         {
             return;
         }
-        loads.insert(offset, Load::Running);
+        loads.insert(offset, Load::Running(offsets.end));
         self.run_remote(Pool::Download, ctx, move |remote| {
-            let chunk = remote.and_then(|remote| remote.chunk(id, &head, offset));
-            RemoteJobResult::Loaded(offset, Box::new(head), chunk.map(Arc::new))
+            let chunks = remote.and_then(|remote| remote.chunks(id, &head, offset, is_ahead));
+            RemoteJobResult::Loaded(offset, Box::new(head), chunks)
         });
     }
 
@@ -71,12 +86,14 @@ impl Replica {
         &mut self,
         offset: Offset,
         head: &ManifestHead,
-        outcome: Result<Arc<Chunk>>,
+        outcome: Result<Vec<Chunk>>,
         ctx: &mut Context,
     ) {
         self.tiering.get_or_insert_default().loads.remove(&offset);
         match outcome {
-            Ok(chunk) => ctx.chunks.insert(self.id, head.lineage, chunk),
+            Ok(chunks) => chunks
+                .into_iter()
+                .for_each(|it| ctx.chunks.insert(self.id, head.lineage, Arc::new(it))),
             Err(_) if self.is_outdated(head) => {}
             Err(error) => {
                 let failed = Load::FailedUntil(ctx.now.steady_ms + FAILURE_MS);
