@@ -69,7 +69,7 @@ pub use properties::{Property, PropertyError, parse_properties, read_whole};
 pub use providers::resolve_for_client;
 pub use remote::{
     CLEANUP_POLICY_DEFAULT, DELETE_ON_DISABLE, REMOTE_STORAGE, RemoteConfig, STORAGE_URL,
-    TIERED_STORAGE, TopicRemoteConfig, parse_storage_url,
+    TIERED_STORAGE, TopicRemoteConfig, is_set, parse_storage_url,
 };
 pub use secret::Secret;
 pub use security::{AuditConfig, Incoming, Sasl, SecurityConfig};

@@ -83,19 +83,23 @@ impl TopicRemoteConfig {
     }
 }
 
+/// Whether `settings` turn the flag `name` on.
+pub fn is_set(settings: &Overrides, name: &str) -> bool {
+    settings.get(name).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+}
+
 /// Kafka's rules for a tiered topic's local retention, as far as the topic's own settings show them.
 pub(super) fn check_local_retention(overrides: &Overrides) -> Result<(), String> {
-    let is_set =
-        |name: &str| overrides.get(name).is_some_and(|it| it.trim().eq_ignore_ascii_case("true"));
     let number =
         |name: &str| overrides.get(name).and_then(|value| value.trim().parse::<i64>().ok());
-    for total_name in
-        ["retention.ms", "retention.bytes"].into_iter().filter(|_| is_set(REMOTE_STORAGE))
+    for total_name in ["retention.ms", "retention.bytes"]
+        .into_iter()
+        .filter(|_| is_set(overrides, REMOTE_STORAGE))
     {
         let name = format!("local.{total_name}");
         let Some(local) = number(&name).filter(|local| *local != AS_TOTAL) else { continue };
         let total = number(total_name);
-        if is_set("remote.log.copy.disable") && total != Some(local) {
+        if is_set(overrides, "remote.log.copy.disable") && total != Some(local) {
             return Err(format!(
                 "{name} cannot be {local} with remote.log.copy.disable: it must be -2, or equal to {total_name}"
             ));

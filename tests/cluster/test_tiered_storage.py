@@ -14,11 +14,20 @@ from clients import numbered, read, values, write
 from cluster import Cluster, eventually, penstock
 from commands import Commands
 from monitoring import Scrape, with_http
-from raw_client import EARLIEST, EARLIEST_PENDING_UPLOAD, LATEST, Topic, fresh_name, new_topic
+from raw_client import (
+    EARLIEST,
+    EARLIEST_LOCAL,
+    EARLIEST_PENDING_UPLOAD,
+    LATEST,
+    LATEST_TIERED,
+    MAX_TIMESTAMP,
+    Topic,
+    fresh_name,
+    new_topic,
+)
 from share_members import ACCEPT, ShareGroup, ShareMember
 from txn_producer import TxnProducer
 
-MAX_TIMESTAMP, EARLIEST_LOCAL, LATEST_TIERED = -3, -4, -5
 RECORDS = numbered(300, width=1000)
 
 

@@ -19,10 +19,9 @@ from admin import Admin, leading, place
 from buckets import BUCKET, TIERED, Directory, S3Bucket, S3Server
 from clients import write
 from cluster import eventually
-from raw_client import LATEST, Topic
+from raw_client import EARLIEST_LOCAL, LATEST, MIB, Topic
 
-ROUNDS, DELAY_S, MIB = 5, 0.03, 1 << 20
-EARLIEST_LOCAL = -4
+ROUNDS, DELAY_S = 5, 0.03
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,13 @@
 //! Tiered storage: which topics may use it, and the commits of their partitions' manifests.
 
-use penstock_config::{CLEANUP_POLICY_DEFAULT, DELETE_ON_DISABLE, REMOTE_STORAGE, TIERED_STORAGE};
+use penstock_config::{
+    CLEANUP_POLICY_DEFAULT, DELETE_ON_DISABLE, REMOTE_STORAGE, TIERED_STORAGE, is_set,
+};
 use penstock_core::metadata::{FeatureLevel, Image, Overrides, Topic};
 use penstock_core::{ErrorCode, NodeId};
 
 use super::delta::MetadataDelta;
 use crate::{Outcome, RemoteCommit};
-
-fn is_set(settings: &Overrides, name: &str) -> bool {
-    settings.get(name).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
-}
 
 pub(super) fn is_tiered(overrides: &Overrides) -> bool {
     is_set(overrides, REMOTE_STORAGE)
