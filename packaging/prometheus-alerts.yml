@@ -147,6 +147,14 @@ groups:
           summary: "{{ $labels.instance }} cannot upload {{ $labels.topic }} to the bucket, so its disk fills."
           action: Run `penstock cluster status`, which gives the bucket's error.
 
+      - alert: PenstockLinkStuck
+        expr: penstock_link_stuck_partitions > 0 or penstock_link_problems > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Link {{ $labels.link }} cannot copy all that its source has."
+          action: Run `penstock link status`, which gives the cause.
+
   - name: penstock-performance
     rules:
       - alert: PenstockShardUnresponsive

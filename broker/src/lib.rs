@@ -5,7 +5,7 @@
 //! simulator and the fuzz rig all run the same code.
 //!
 //! Each module uses only those that come before it in this order: `view`, `message`, `context`,
-//! then `partition`, `coordinator` and `rpc`, then `api`, `connection` and `shard`.
+//! then `partition`, `coordinator` and `rpc`, then `api`, `connection`, `link` and `shard`.
 
 mod api;
 mod capacity;
@@ -13,6 +13,8 @@ mod connection;
 mod context;
 mod control;
 mod coordinator;
+mod link;
+mod link_sources;
 mod load;
 mod message;
 pub mod metrics;
@@ -29,7 +31,7 @@ mod view;
 
 pub use capacity::{Capacity, Resources};
 pub use connection::MovedConnection;
-pub use context::{CLUSTER, Pressure};
+pub use context::{CLUSTER, MAX_LINK_JOBS, Pressure};
 pub use control::{Control, ControlIo, NodeState, NodeStatus};
 pub use message::{Message, Pool, Slot, ToControl};
 pub use node::{ConnectionNumber, Node, Reporter};

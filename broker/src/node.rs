@@ -18,6 +18,7 @@ use penstock_security::oauth::TokenValidator;
 use penstock_storage::disk::SharedDisk;
 
 use crate::capacity::Capacity;
+use crate::link_sources::LinkSources;
 use crate::load::ShardLoads;
 use crate::pacer::Pacer;
 use crate::semaphore::Semaphore;
@@ -61,6 +62,7 @@ pub struct Node {
     pub reporter: OnceLock<Box<dyn Reporter>>,
     /// The bucket of tiered storage, if that is on.
     pub remote: Option<Remote>,
+    pub links: LinkSources,
     pub audit_log: Option<Arc<AuditLog>>,
     /// By index into `listeners`, for those that take OAuth tokens.
     pub token_validators: BTreeMap<usize, Arc<TokenValidator>>,
@@ -106,6 +108,7 @@ impl Node {
             telemetry: Telemetry::default(),
             reporter: OnceLock::new(),
             remote: None,
+            links: LinkSources::default(),
             audit_log: None,
             token_validators: BTreeMap::new(),
             overdue_shards: config.log_dirs.iter().map(|_| AtomicUsize::new(0)).collect(),

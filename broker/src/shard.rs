@@ -17,6 +17,7 @@ use penstock_storage::partition_dir;
 use crate::connection::{self, Connections, MovedConnection};
 use crate::context::{Context, Lateness, Pressure, Warning};
 use crate::coordinator::Coordinators;
+use crate::link::{LinkFetchers, Surveys};
 use crate::message::{
     ControlMessage, ControllerReplyTo, JobResult, Message, MoveMessage, Pool, Recipient,
     RemoteJobResult, ReplicaChange, ReplyTo, RpcResponse, ShardMessage, ShardResponse, Slot,
@@ -84,6 +85,8 @@ pub struct Shard {
     fetchers: Fetchers<Slot>,
     coordinators: Coordinators,
     rpcs: RpcChannel,
+    link_fetchers: LinkFetchers,
+    surveys: Surveys,
     phase: Phase,
     /// Trades places with the outbox's writes in each turn, so that neither list is reallocated.
     writes: Vec<(Slot, usize, Write)>,
@@ -116,6 +119,8 @@ impl Shard {
             fetchers,
             coordinators,
             rpcs,
+            link_fetchers: LinkFetchers::default(),
+            surveys: Surveys::default(),
             phase,
             writes,
             changes,
@@ -191,6 +196,8 @@ impl Shard {
             self.fetchers.next_deadline(),
             self.coordinators.next_deadline(),
             self.rpcs.next_deadline(),
+            self.link_fetchers.next_deadline(),
+            self.surveys.next_deadline(),
             self.ctx.io_check_ms,
             self.can_continue_view().then_some(0),
         ];
@@ -207,6 +214,8 @@ impl Shard {
             if !(self.replicas.advance(&mut self.fetchers, &mut self.ctx)
                 || self.coordinators.advance(&mut self.ctx)
                 || self.rpcs.advance(&mut self.ctx)
+                || self.link_fetchers.advance(&mut self.replicas, &mut self.ctx)
+                || self.surveys.advance(&mut self.ctx)
                 || self.connections.advance(&mut self.ctx)
                 || self.advance_shutdown())
             {
@@ -304,6 +313,8 @@ impl Shard {
                 let ctx = &mut self.ctx;
                 self.coordinators.follow_view(ctx);
                 self.rpcs.follow_view(ctx);
+                self.link_fetchers.follow_view(ctx);
+                self.surveys.follow_view(ctx);
                 if ctx.counts.topics.len() > 2 * ctx.view.by_id.len() {
                     ctx.counts.forget_topics(|id| !ctx.view.by_id.contains_key(id));
                 }
@@ -390,6 +401,13 @@ impl Shard {
                     replica.share_response(key, response, ctx);
                 }
             }
+            (Recipient::LinkFetchers, ShardResponse::Job(result)) => {
+                self.link_fetchers.job_done(reply_to.request, result, &mut self.replicas, ctx)
+            }
+            (Recipient::LinkSurvey, response) => {
+                self.surveys.handle_response(reply_to, response, ctx)
+            }
+            (Recipient::Nobody, _) => {}
             _ => unreachable!("a replica sends nothing but RPCs"),
         }
     }
@@ -521,7 +539,7 @@ impl Shard {
     }
 
     pub fn partition_stats(&self, ids: &[PartitionId]) -> Vec<PartitionStats> {
-        ids.iter().filter_map(|id| self.replicas.get(*id)?.stats()).collect()
+        ids.iter().filter_map(|id| self.replicas.get(*id)?.stats(self.ctx.now)).collect()
     }
 
     fn tell_controller(&mut self) {
@@ -548,6 +566,9 @@ impl Shard {
         }
         if let Some(commits) = take_any(&mut updates.remote_commits) {
             report(Request::CommitRemoteLogs(commits));
+        }
+        if let Some(commits) = take_any(&mut updates.link_commits) {
+            report(Request::CommitLinkedLogs(commits));
         }
         if let Some(partitions) = take_any(&mut updates.damaged) {
             report(Request::ReplicaDamaged { broker_epoch, partitions });

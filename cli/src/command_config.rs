@@ -55,24 +55,38 @@ impl CommandConfig {
         if let Some(properties) = self.properties.get() {
             return Ok(Some((properties, path)));
         }
-        let (source, name) =
-            (if self.is_from_flag() { "--command-config" } else { VARIABLE }, path.display());
-        let bytes = File::open(&path)
-            .and_then(read_whole)
-            .with_context(|| format!("cannot read {name} ({source})"))?;
-        let properties = parse_properties(&bytes)
-            .map_err(|error| anyhow!("{name}, line {}: {error}", error.line))?;
-        let properties = properties.into_iter().map(|it| (it.key, it.value));
-        Ok(Some((self.properties.get_or_init(|| properties.collect()), path)))
+        let source = if self.is_from_flag() { "--command-config" } else { VARIABLE };
+        let properties = read_properties(&path, source)?;
+        Ok(Some((self.properties.get_or_init(|| properties), path)))
     }
+}
+
+/// `source` is the flag or the variable that named the file.
+pub fn read_properties(path: &Path, source: &str) -> Result<Overrides> {
+    let name = path.display();
+    let bytes = File::open(path)
+        .and_then(read_whole)
+        .with_context(|| format!("cannot read {name} ({source})"))?;
+    let properties = parse_properties(&bytes)
+        .map_err(|error| anyhow!("{name}, line {}: {error}", error.line))?;
+    Ok(properties.into_iter().map(|it| (it.key, it.value)).collect())
 }
 
 /// Builds a dialer from client properties. `path` names their file in messages.
 pub fn dialer_of(properties: &Overrides, path: &Path) -> Result<Dialer> {
+    let (outgoing, _) = security_of(properties, path)?;
+    Dialer::new(&outgoing).map_err(|problem| anyhow!("{}: {problem}", path.display()))
+}
+
+/// Reads the TLS and SASL settings of client properties, and warns of the rest. Also returns those
+/// settings as properties, with their placeholders filled in.
+pub fn security_of(properties: &Overrides, path: &Path) -> Result<(Outgoing, Overrides)> {
     let about = |problem: String| anyhow!("{}: {problem}", path.display());
     let warn = |text: &str| print_stderr(&format!("warning: {}: {text}", path.display()));
     let properties = &resolve_for_client(properties, &variables(), &ThisHost).map_err(about)?;
     let (outgoing, mut unused) = Outgoing::for_client(properties).map_err(about)?;
+    let mut used = properties.clone();
+    unused.iter().for_each(|key| _ = used.remove(*key));
     unused.retain(|key| *key != SCHEMA_REGISTRY);
     if !unused.is_empty() {
         let keys: Vec<_> = unused.into_iter().map(shown_key).map(printable).collect();
@@ -83,7 +97,8 @@ pub fn dialer_of(properties: &Overrides, path: &Path) -> Result<Dialer> {
     {
         if !is_used && properties.keys().any(|key| key.starts_with(prefix)) {
             warn(&format!("its {prefix}* settings have no effect under its security.protocol"));
+            used.retain(|key, _| !key.starts_with(prefix));
         }
     }
-    Dialer::new(&outgoing).map_err(about)
+    Ok((outgoing, used))
 }

@@ -14,6 +14,7 @@ mod doctor;
 mod drill;
 mod group;
 mod host;
+mod link;
 mod local;
 mod manuals;
 mod numbers;
@@ -61,6 +62,8 @@ enum Command {
     /// Check a cluster's health, change its dynamic configuration, rebalance it, or decommission a
     /// broker
     Cluster(cluster::Args),
+    /// Copy topics from another cluster at the same offsets, and take over from it
+    Link(link::Args),
     /// List users, set their passwords, and delete them
     User(user::Args),
     /// List, add and remove ACLs
@@ -113,6 +116,7 @@ fn main() -> ExitCode {
         Command::Group(args) => group::run(args),
         Command::Txn(args) => txn::run(args),
         Command::Cluster(args) => cluster::run(args),
+        Command::Link(args) => link::run(args),
         Command::User(args) => user::run(args),
         Command::Acl(args) => acl::run(args),
         Command::Quota(args) => quota::run(args),

@@ -1,11 +1,12 @@
-//! Parses flag values that are counts or durations.
+//! Parses flag values that are counts, durations or rates.
 
 use std::fmt::Display;
+use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use penstock_client::units::{parse_count, parse_duration};
+use penstock_client::units::{parse_byte_rate, parse_count, parse_duration};
 
 /// Parses any count that fits in `T`.
 pub fn count<T: TryFrom<u64>>(text: &str) -> Result<T> {
@@ -41,4 +42,8 @@ pub fn seconds(text: &str) -> Result<Duration> {
 
 pub fn millis(text: &str) -> Result<Duration> {
     duration(text, 1e-3)
+}
+
+pub fn parse_throttle(text: &str) -> Result<NonZeroU64> {
+    NonZeroU64::new(parse_byte_rate(text)?).context("a throttle must be above 0")
 }

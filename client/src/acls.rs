@@ -16,7 +16,7 @@ use crate::{Client, Error, Result, check, text};
 const ANY: i8 = 1;
 const ACLS_PER_REQUEST: usize = 500;
 
-fn everything() -> DescribeAclsRequest {
+pub(crate) fn everything() -> DescribeAclsRequest {
     DescribeAclsRequest::default()
         .with_resource_type_filter(ANY)
         .with_pattern_type_filter(ANY)
@@ -27,7 +27,7 @@ fn everything() -> DescribeAclsRequest {
         .with_host_filter(None)
 }
 
-fn read_one(resource: &DescribeAclsResource, rule: &AclDescription) -> Option<Acl> {
+pub(crate) fn read_one(resource: &DescribeAclsResource, rule: &AclDescription) -> Option<Acl> {
     let pattern = Pattern {
         resource: ResourceType::from_code(resource.resource_type)?,
         kind: PatternType::from_code(resource.pattern_type)?,

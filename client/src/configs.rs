@@ -133,7 +133,7 @@ impl Resource<'_> {
         DescribeConfigsRequest::default().with_resources(vec![resource])
     }
 
-    fn read(self, results: Vec<DescribeConfigsResult>) -> Result<Vec<Config>> {
+    pub(crate) fn read(self, results: Vec<DescribeConfigsResult>) -> Result<Vec<Config>> {
         let result = sole_result(results, self)?;
         check(result.error_code, result.error_message.as_ref(), self)?;
         let own_source = match self {

@@ -11,6 +11,7 @@ mod elections;
 mod error;
 mod features;
 pub mod groups;
+pub mod links;
 mod log_dir_moves;
 mod log_dirs;
 mod metadata;

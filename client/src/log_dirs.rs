@@ -7,7 +7,8 @@ use kafka_protocol::messages::DescribeLogDirsRequest;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_log_dirs_response::DescribeLogDirsResult;
 use penstock_core::NodeId;
-use penstock_core::protocol::{DAMAGE_TAG, FETCH_FAILURE_TAG, REMOTE_LOG_TAG};
+use penstock_core::link_messages::LinkedLogReport;
+use penstock_core::protocol::{DAMAGE_TAG, FETCH_FAILURE_TAG, LINKED_LOG_TAG, REMOTE_LOG_TAG};
 use penstock_core::tag_values::{RemoteLogReport, TagValue};
 
 use crate::{Client, Partition, Result, TopicPartition, by_topic, check};
@@ -42,6 +43,8 @@ pub struct LogDir {
     pub damage: Vec<(TopicPartition, Range<i64>)>,
     /// The tiered partitions that the directory's replicas lead. Only Penstock reports these.
     pub remote_logs: BTreeMap<TopicPartition, RemoteLogReport>,
+    /// The linked and promoted partitions that they lead. Only Penstock reports these.
+    pub linked_logs: BTreeMap<TopicPartition, LinkedLogReport>,
 }
 
 /// The size and free space of the filesystem that holds a log directory.
@@ -68,7 +71,7 @@ impl LogDir {
     fn read(dir: &DescribeLogDirsResult) -> Self {
         let (mut replicas, mut damage) = (HashMap::new(), Vec::new());
         let (mut fetch_failures, mut futures) = (BTreeSet::new(), HashMap::new());
-        let mut remote_logs = BTreeMap::new();
+        let (mut remote_logs, mut linked_logs) = (BTreeMap::new(), BTreeMap::new());
         for topic in &dir.topics {
             for replica in &topic.partitions {
                 let id = TopicPartition::new(&topic.name, replica.partition_index);
@@ -87,6 +90,9 @@ impl LogDir {
                 let remote = replica.unknown_tagged_fields.get(&REMOTE_LOG_TAG);
                 remote_logs
                     .extend(remote.and_then(|it| Some((id.clone(), RemoteLogReport::decode(it)?))));
+                let linked = replica.unknown_tagged_fields.get(&LINKED_LOG_TAG);
+                linked_logs
+                    .extend(linked.and_then(|it| Some((id.clone(), LinkedLogReport::decode(it)?))));
                 replicas.insert(id, size);
             }
         }
@@ -101,6 +107,7 @@ impl LogDir {
             futures,
             damage,
             remote_logs,
+            linked_logs,
         }
     }
 }

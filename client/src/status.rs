@@ -63,6 +63,8 @@ pub struct BrokerStatus {
     pub fetch_failures: BTreeSet<String>,
     /// The tiered partitions that the broker cannot upload, each with the cause.
     pub upload_failures: Vec<(TopicPartition, String)>,
+    /// The linked partitions that the broker cannot copy, each with the cause.
+    pub link_failures: Vec<(TopicPartition, String)>,
 }
 
 impl Status {
@@ -94,6 +96,7 @@ impl Status {
                     && broker.offline_dirs.is_empty()
                     && broker.fetch_failures.is_empty()
                     && broker.upload_failures.is_empty()
+                    && broker.link_failures.is_empty()
             }
             BrokerState::Unreachable => false,
             BrokerState::Down => broker.replicas == 0,
@@ -131,6 +134,10 @@ impl Client {
             let upload_failures = remote_logs
                 .filter_map(|(id, it)| Some((id.clone(), it.failure.clone()?)))
                 .collect();
+            let linked_logs = each().flat_map(|dir| &dir.linked_logs);
+            let link_failures = linked_logs
+                .filter_map(|(id, it)| Some((id.clone(), it.problem.clone()?)))
+                .collect();
             let leaders = metadata.partitions().filter(|p| p.leader == Some(id)).count();
             let replicas = metadata.partitions().filter(|p| p.replicas.contains(&id)).count();
             BrokerStatus {
@@ -145,6 +152,7 @@ impl Client {
                 offline_dirs,
                 fetch_failures,
                 upload_failures,
+                link_failures,
             }
         });
         let brokers = brokers.collect();

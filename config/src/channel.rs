@@ -57,6 +57,23 @@ impl SaslCredentials {
 }
 
 impl Outgoing {
+    /// Reads the properties of a cluster link. They may name no file, since a client chooses them and a
+    /// broker would read it.
+    pub fn for_link(properties: &Overrides) -> Result<Self, String> {
+        let (outgoing, _) = Self::for_client(properties)?;
+        let endpoint = outgoing.credentials.as_ref().and_then(|it| it.token_endpoint.as_ref());
+        let stores =
+            outgoing.tls.iter().flat_map(|it| [&it.keystore, &it.separate_key, &it.truststore]);
+        let file = stores.chain(endpoint.map(|it| &it.truststore)).find(|it| it.location.is_some());
+        match file {
+            Some(store) => Err(format!("a link reads no file, and {} names one", store.setting)),
+            None if endpoint.is_some_and(|it| matches!(it.url, oauth::Url::File(_))) => {
+                Err("a link reads no file, and the token endpoint is one".into())
+            }
+            None => Ok(outgoing),
+        }
+    }
+
     /// Reads a client's properties. Also returns the keys that are not security settings.
     pub fn for_client(properties: &Overrides) -> Result<(Self, Vec<&str>), String> {
         let get = |name: &str| properties.get(name).map(|value| value.trim().to_string());
@@ -67,7 +84,9 @@ impl Outgoing {
             ));
         }
         let credentials = || {
-            let named = mechanism(&get("sasl.mechanism").ok_or("sasl.mechanism is not set")?);
+            let missing =
+                "sasl.mechanism is not set. Use Java's names, with the user in sasl.jaas.config";
+            let named = mechanism(&get("sasl.mechanism").ok_or(missing)?);
             let named = named.map_err(|why| format!("sasl.mechanism {why}"))?;
             let entry = get("sasl.jaas.config").unwrap_or_default();
             SaslCredentials::read(named, &entry, "sasl.jaas.config", &get)

@@ -3,11 +3,15 @@
 //! Postcard encodes these types by position, so add variants last, and give a new request its
 //! [level](Request::level). A list of results is in the order of the request's list.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU64;
 
 use penstock_config::AlterOp;
 use penstock_core::access::{Acl, AclFilter, Change};
-use penstock_core::metadata::{FeatureLevel, ManifestHead, Nodes, Overrides, RaftId};
+use penstock_core::link_messages::LinkChange;
+use penstock_core::metadata::{
+    FeatureLevel, LinkStop, ManifestHead, Nodes, Overrides, RaftId, TopicLink,
+};
 use penstock_core::tag_values::Restoration;
 use penstock_core::{
     ApiError, BrokerEpoch, Endpoint, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId,
@@ -77,6 +81,13 @@ pub enum Request {
     CommitRemoteLogs(Vec<RemoteCommit>),
     /// Creates a topic from objects in the bucket, answered by [`Response::Created`].
     RestoreTopic(NewTopic, Restoration),
+    /// An operator's change to a cluster link, answered by [`Response::Done`].
+    AlterLink(Box<LinkChange>),
+    /// Brings a link's topics and ACLs in line with its source. Answered by [`Response::Each`], with a
+    /// result for each topic.
+    SyncLink(Box<LinkSync>),
+    /// A leader's changes to its linked partitions, answered by [`Response::Done`].
+    CommitLinkedLogs(Vec<LinkCommit>),
 }
 
 impl Request {
@@ -113,6 +124,7 @@ impl Request {
             Self::AlterThrottledReassignments { .. } => FeatureLevel::V2,
             Self::SetTransactionVersion { .. } => FeatureLevel::V2,
             Self::CommitRemoteLogs(_) | Self::RestoreTopic(..) => FeatureLevel::V2,
+            Self::AlterLink(_) | Self::SyncLink(_) | Self::CommitLinkedLogs(_) => FeatureLevel::V2,
         }
     }
 }
@@ -205,6 +217,34 @@ pub struct RemoteCommit {
     /// The partition's start rises to this offset.
     pub start: Offset,
     pub manifest: Option<ManifestHead>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkSync {
+    pub link: String,
+    pub topics: Vec<TopicSync>,
+    /// The source's ACLs, if they differ from what this cluster has of them.
+    pub acls: Option<BTreeSet<Acl>>,
+    /// The source's brokers, if one of them is new.
+    pub brokers: Option<Vec<Endpoint>>,
+}
+
+/// A topic as the source has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicSync {
+    pub name: String,
+    pub partitions: i32,
+    pub link: TopicLink,
+    /// Set to reverse a link: this cluster's topic, and where the source was promoted in each partition.
+    pub reverses: Option<(TopicId, Vec<Offset>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkCommit {
+    pub partition: PartitionId,
+    pub leader_epoch: LeaderEpoch,
+    /// The offset at which the copy begins, or why it stops.
+    pub outcome: Result<Offset, LinkStop>,
 }
 
 /// The result of an ISR change. A change that is rejected at the current partition epoch still

@@ -138,9 +138,10 @@ impl Group {
             (Request::Share(share::Request::Heartbeat(_) | share::Request::AlterOffsets(_)), _) => {
                 (0, GroupMaxSizeReached)
             }
-            (Request::Commit { .. } | Request::TxnOffsetCommit { .. }, _) => {
-                (0, InvalidCommitOffsetSize)
-            }
+            (
+                Request::Commit { .. } | Request::CommitLinked(_) | Request::TxnOffsetCommit { .. },
+                _,
+            ) => (0, InvalidCommitOffsetSize),
             _ => return Ok(()),
         };
         match self.is_dead() {
@@ -396,6 +397,11 @@ impl Group {
                 let (by, records) = ((id_and_epoch, serial), &mut ctx.effects.records);
                 ctx.pending.add(id, by, taken, ctx.now.wall_ms, records, admit)?;
                 Response::Each(errors)
+            }
+            (Request::CommitLinked(offsets), membership) => {
+                ctx.effects.work += work::for_bytes(self.counted.0);
+                let subscribed = membership.subscribed(ctx.image);
+                Response::Each(self.offsets.commit_linked(offsets, subscribed, ctx))
             }
             (Request::FetchOffsets { identity, partitions, require_stable }, membership) => {
                 if let (Consumer(group), false) = (membership, identity.member.is_empty()) {

@@ -6,11 +6,16 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use penstock_core::metadata::Image;
-use penstock_core::{ErrorCode, TopicId};
+use penstock_core::{ErrorCode, LeaderEpoch, TopicId};
 
 use crate::request::offsets::{Committed, FetchedOffsets, MAP_BYTES, topic_id};
 use crate::work::{self, PIECE};
-use crate::{Context, NamedPartition, OffsetAndMetadata, Record};
+use crate::{Context, LinkedOffset, NamedPartition, OffsetAndMetadata, Record};
+
+/// The stored leader epoch of an offset that a link has committed. Clients see it as -1.
+const LINKED: LeaderEpoch = LeaderEpoch(-2);
+/// How often a link commits an unchanged offset again, so that the offset does not expire.
+const LINKED_RENEWAL_MS: i64 = 3_600_000;
 
 #[derive(Default)]
 pub(crate) struct Offsets {
@@ -89,6 +94,45 @@ impl Offsets {
             records.push(Record::offset(ctx.group, &partition, &committed, ctx.image.level));
             self.insert(ctx.group, partition, committed);
         }
+        errors
+    }
+
+    /// Commits a link's offsets, and returns the errors of those that it refuses. An offset that a
+    /// client has committed since the topic was linked is only ever raised. `subscribed` has the topics
+    /// that the group's members read, if those are known.
+    pub fn commit_linked(
+        &mut self,
+        offsets: Vec<LinkedOffset>,
+        subscribed: Option<BTreeSet<String>>,
+        ctx: &mut Context,
+    ) -> Vec<Option<ErrorCode>> {
+        let (mut errors, mut changed, image) = (Vec::new(), Vec::new(), ctx.image);
+        let renewal_ms = LINKED_RENEWAL_MS.min(ctx.config.offsets_retention_ms / 2);
+        ctx.effects.work += offsets.len() / 4;
+        for (id, offset, metadata) in offsets {
+            let (Some((topic, _)), Some(link)) = (image.partition(id), image.link_of(id.topic))
+            else {
+                errors.push(Some(ErrorCode::UnknownTopicOrPartition));
+                continue;
+            };
+            let at = (topic.name.to_string(), id.index);
+            let mut position = OffsetAndMetadata { offset, leader_epoch: LINKED, metadata };
+            let is_due = match self.by_partition.get(&at).filter(|it| it.topic == id.topic) {
+                Some(old) if old.position == position => ctx.now.wall_ms - old.wall_ms > renewal_ms,
+                Some(old)
+                    if old.position.leader_epoch != LINKED && old.wall_ms >= link.since_ms =>
+                {
+                    position.leader_epoch = LeaderEpoch::NONE;
+                    old.position.offset < offset
+                }
+                _ => true,
+            };
+            match subscribed.as_ref().is_none_or(|topics| topics.contains(&at.0)) {
+                true => errors.push(Some(ErrorCode::GroupSubscribedToTopic)),
+                false => changed.extend(is_due.then_some((at, position))),
+            }
+        }
+        errors.extend(self.commit(changed, None, None, ctx));
         errors
     }
 

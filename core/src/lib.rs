@@ -6,6 +6,7 @@ mod codec;
 mod endpoint;
 mod error;
 mod ids;
+pub mod link_messages;
 pub mod metadata;
 mod peer_link;
 pub mod protocol;

@@ -60,6 +60,12 @@ pub const FETCH_FAILURE_TAG: i32 = 10_001;
 /// A Penstock tagged field on the leader of a tiered partition in DescribeLogDirs, with a
 /// `RemoteLogReport`.
 pub const REMOTE_LOG_TAG: i32 = 10_002;
+/// A Penstock tagged field on the leader of a linked or promoted partition in DescribeLogDirs, with a
+/// `LinkedLogReport`.
+pub const LINKED_LOG_TAG: i32 = 10_003;
+/// A Penstock tagged field with a `LinkQuery` in DescribeCluster, or a `LinkChange` in
+/// IncrementalAlterConfigs. The response has a `LinkAnswer` or an error under the same tag.
+pub const LINK_TAG: i32 = 10_001;
 /// A Penstock tagged field in DescribeLogDirs, which asks for the broker's page cache report. The
 /// request and the response both carry JSON under this tag, and the report has a `format_version`.
 pub const CACHE_REPORT_TAG: i32 = 10_000;

@@ -60,6 +60,12 @@ pub enum Rule {
     UploadFirst,
     /// A sweep spares the objects of manifests that are later than its own.
     SweepSerial,
+    /// A link compares its last batch with the source's before it copies on.
+    LinkOverlap,
+    /// A promoted partition's leader aborts the transactions that the copy has left open.
+    PromotionAborts,
+    /// The leader of a reversed link truncates what the source never copied.
+    ReversalTruncation,
     /// A replica that has moved to another shard takes each shard's forwarded requests first.
     OrderedMoves,
 }

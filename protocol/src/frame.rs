@@ -1,7 +1,7 @@
 //! Frames: a big-endian length of four bytes, then that many bytes. Kafka's messages and Penstock's
 //! own messages between nodes are all framed this way.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -47,16 +47,30 @@ pub fn read(
     stream: &mut impl Read,
     max_bytes: usize,
 ) -> io::Result<Result<Bytes, [u8; PREFIX_BYTES]>> {
-    let (mut prefix, mut body) = ([0; PREFIX_BYTES], Vec::new());
+    let mut body = Vec::new();
+    Ok(read_into(stream, max_bytes, &mut body)?.map(|_| body.into()))
+}
+
+/// Like [`read`], into the start of `buffer`, which is never shortened. Returns the body's size.
+pub fn read_into(
+    stream: &mut impl Read,
+    max_bytes: usize,
+    buffer: &mut Vec<u8>,
+) -> io::Result<Result<usize, [u8; PREFIX_BYTES]>> {
+    const FIRST_BYTES: usize = 64 << 10;
+    let (mut prefix, mut filled) = ([0; PREFIX_BYTES], 0);
     stream.read_exact(&mut prefix)?;
     let stated = u32::from_be_bytes(prefix) as usize;
     if stated > max_bytes {
         return Ok(Err(prefix));
     }
-    if stream.take(stated as u64).read_to_end(&mut body)? < stated {
-        return Err(ErrorKind::UnexpectedEof.into());
+    while filled < stated {
+        let end = stated.min(buffer.len().max(2 * filled).max(FIRST_BYTES));
+        buffer.resize(buffer.len().max(end), 0);
+        stream.read_exact(&mut buffer[filled..end])?;
+        filled = end;
     }
-    Ok(Ok(body.into()))
+    Ok(Ok(stated))
 }
 
 #[cfg(test)]

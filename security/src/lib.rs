@@ -23,4 +23,4 @@ pub use crypto::ring_provider;
 pub use dialer::{Dialer, SecuredChannel};
 pub use expiry::{Expiry, expiries};
 pub use principal::Mapper;
-pub use store::check_expiry;
+pub use store::{check_expiry, inline_stores};

@@ -6,6 +6,7 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use p12_keystore::{KeyStore, KeyStoreEntry, Pkcs12ImportPolicy};
 use penstock_config::{Store, Tls, read_whole};
+use penstock_core::metadata::Overrides;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use x509_parser::prelude::{ASN1Time, FromDer, X509Certificate};
@@ -169,6 +170,29 @@ impl Contents {
             }
         }
     }
+}
+
+/// Replaces the stores in a client's properties with their contents as PEM text, so that the properties
+/// work on any machine.
+pub fn inline_stores(tls: &Tls, properties: &mut Overrides) -> Result<(), String> {
+    let block = |label: &str, der: &[u8]| {
+        format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", BASE64_STANDARD.encode(der))
+    };
+    let blocks = |all: &[CertificateDer]| all.iter().map(|it| block("CERTIFICATE", it)).collect();
+    let prefixes = ["ssl.key", "ssl.truststore.", "ssl.certificate.", "ssl.ca."];
+    properties.retain(|key, _| !prefixes.iter().any(|prefix| key.starts_with(prefix)));
+    if tls.truststore.is_set() {
+        properties.insert("ssl.truststore.certificates".into(), blocks(&trusted(&tls.truststore)?));
+    }
+    if tls.keystore.is_set() {
+        properties.insert("ssl.keystore.certificate.chain".into(), blocks(&identity(tls)?.cert));
+        let store = if tls.separate_key.is_set() { &tls.separate_key } else { &tls.keystore };
+        properties.insert(
+            "ssl.keystore.key".into(),
+            block("PRIVATE KEY", &open(store, "keystore")?.key(tls)?),
+        );
+    }
+    Ok(())
 }
 
 /// Loads the key store's certificate chain and private key.

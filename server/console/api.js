@@ -58,6 +58,12 @@
  *   members?: Member[], protocol?: string, assignor?: ?string,
  *   last_rebalance?: ?string}} Group
  *
+ * @typedef {{lag_records: ?number, lag_seconds: ?number}} LinkLag
+ * @typedef {LinkLag & {name: string, state: "linked" | "stuck" | "promoted",
+ *   partitions: {partition: number, is_stopped: boolean, problem: ?string}[]}} LinkedTopic
+ * @typedef {LinkLag & {name: string, state: "active" | "paused" | "promoted", healthy: boolean,
+ *   source: string[], problems: string[], notices: string[], topics: LinkedTopic[]}} Link
+ *
  * @typedef {{text: string, size_bytes: number, is_utf8: boolean, is_cut: boolean,
  *   decoded?: Field, schema?: {id: number, type: string}, decoding_error?: string}} Field
  * @typedef {{partition: number, offset: number, timestamp_ms: ?number, key: ?Field, value: ?Field,

@@ -8,6 +8,7 @@ import { showNode, showTab, showTitle } from "./frame.js";
 import { cache } from "./pages/cache.js";
 import { group } from "./pages/group.js";
 import { groups } from "./pages/groups.js";
+import { links } from "./pages/links.js";
 import { showLogin } from "./pages/login.js";
 import { overview } from "./pages/overview.js";
 import { record } from "./pages/record.js";
@@ -35,6 +36,7 @@ const ROUTES = new Map([
   ["", { open: overview, tab: "" }],
   ["topics", { open: topics, tab: "topics" }],
   ["topic", { open: topic, tab: "topics" }],
+  ["links", { open: links, tab: "links" }],
   ["cache", { open: cache, tab: "cache" }],
   ["groups", { open: groups, tab: "groups", needsBroker: true }],
   ["group", { open: group, tab: "groups", needsBroker: true }],

@@ -10,6 +10,7 @@ mod controller_authenticator;
 mod http;
 mod inspector;
 mod io_backend;
+mod link_connector;
 mod logging;
 mod pools;
 mod send_queue;
@@ -100,6 +101,7 @@ pub fn run(
             bucket.with_context(|| format!("cannot use remote.log.storage.url, {url}"))?,
         ));
     }
+    node.links.connector = Some(Box::new(link_connector::LinkConnector));
     access_services::prepare(&mut node)?;
     let audit_log = node.audit_log.clone();
     node.numa_nodes = placed.iter().flatten().filter_map(|it| it.numa_node).collect();

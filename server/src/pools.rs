@@ -2,7 +2,7 @@
 
 use std::io;
 
-use penstock_broker::{Capacity, Pool};
+use penstock_broker::{Capacity, MAX_LINK_JOBS, Pool};
 use penstock_config::{IoBackend, NodeConfig};
 use penstock_net::ThreadPool;
 
@@ -21,6 +21,7 @@ pub(crate) struct Pools {
     compute: ThreadPool,
     large_responses: ThreadPool,
     monitoring: ThreadPool,
+    links: ThreadPool,
     /// The threads that upload and those that download, if tiered storage is on.
     bucket: Option<(ThreadPool, ThreadPool)>,
     /// In the order of `log.dirs`.
@@ -94,6 +95,7 @@ impl Pools {
             compute: ThreadPool::start_low_priority("compute", computing)?,
             large_responses: ThreadPool::start_low_priority("responses", computing)?,
             monitoring: ThreadPool::start_low_priority("reports", 1)?,
+            links: ThreadPool::start("link", MAX_LINK_JOBS * shards)?,
             bucket: config.remote.url.as_ref().map(|_| start_bucket()).transpose()?,
             dirs: (0..dirs).map(start_dir).collect::<io::Result<_>>()?,
         })
@@ -108,6 +110,7 @@ impl Pools {
             (Pool::Compute, _) => &self.compute,
             (Pool::LargeResponses, _) => &self.large_responses,
             (Pool::Monitoring, _) => &self.monitoring,
+            (Pool::Link, _) => &self.links,
             (Pool::Upload, _) if let Some((upload, _)) = &self.bucket => upload,
             (Pool::Download, _) if let Some((_, download)) = &self.bucket => download,
             (Pool::Upload | Pool::Download, _) | (_, None) => &self.urgent,

@@ -6,6 +6,7 @@ use kafka_protocol::protocol::StrBytes;
 use penstock_config::{AlterOp, Listener, NodeConfig, Resource, alter_overrides};
 use penstock_controller::{ConfigChange, ConfigResource, Request};
 use penstock_core::metadata::Overrides;
+use penstock_core::protocol::LINK_TAG;
 use penstock_core::protocol::config_resource::{BROKER, CLIENT_METRICS, GROUP, TOPIC};
 
 use super::{ask_controller, each_outcome};
@@ -168,6 +169,9 @@ impl Handler for IncrementalAlterConfigsRequest {
         &[Each(&Struct(&[INT8, TEXT, Each(&Struct(&[TEXT, INT8, TEXT]))])), INT8];
 
     fn handle(self, call: &mut Call) -> Step {
+        if let Some(change) = self.unknown_tagged_fields.get(&LINK_TAG) {
+            return super::links::change(change, call);
+        }
         let asked = self.resources.iter().map(|one| {
             let edits =
                 one.configs.iter().map(|edit| (&edit.name, edit.config_operation, &edit.value));

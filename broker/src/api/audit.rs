@@ -129,6 +129,8 @@ pub(super) fn of_controller(request: &Request, image: &Image) -> Vec<Described> 
         | Request::ReplicaDamaged { .. }
         | Request::RaiseLeaderEpochs(_)
         | Request::CommitRemoteLogs(_)
+        | Request::SyncLink(_)
+        | Request::CommitLinkedLogs(_)
         | Request::DescribeQuorum
         | Request::DescribeLevels => Vec::new(),
         Request::CreateTopics { topics, .. } => {
@@ -190,6 +192,14 @@ pub(super) fn of_controller(request: &Request, image: &Image) -> Vec<Described> 
         }
         Request::DeleteAcls(filters) => {
             each(filters, |at, it| described(at, "DeleteAcls", cluster(), format!("{it:?}")))
+        }
+        Request::AlterLink(change) => {
+            vec![described(
+                0,
+                "AlterLink",
+                format!("Link:{}", change.name),
+                format!("{:?}", change.action),
+            )]
         }
         Request::RaiseLevel { level, .. } => of_cluster("UpdateFeatures", format!("level {level}")),
         Request::SetTransactionVersion { version, .. } => {

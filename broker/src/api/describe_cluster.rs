@@ -2,7 +2,9 @@
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use penstock_controller::{NodeLevel, Request, Response};
-use penstock_core::protocol::{ALL_LOG_DIRS, CORDONED_TAG, FEATURE_LEVELS_TAG, node_flags};
+use penstock_core::protocol::{
+    ALL_LOG_DIRS, CORDONED_TAG, FEATURE_LEVELS_TAG, LINK_TAG, node_flags,
+};
 use penstock_protocol::error_message;
 
 use super::{ask_controller_if, unexpected_reply};
@@ -20,6 +22,9 @@ impl Handler for DescribeClusterRequest {
     const SHAPE: &'static [Field] = &[INT8, since(1, &INT8), since(2, &INT8)];
 
     fn handle(self, call: &mut Call) -> Step {
+        if let Some(query) = self.unknown_tagged_fields.get(&LINK_TAG) {
+            return super::links::query(query, call);
+        }
         let response = DescribeClusterResponse::default();
         if self.endpoint_type != BROKERS {
             let code = match self.endpoint_type {

@@ -10,8 +10,8 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 };
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::protocol::{
-    CACHE_REPORT_TAG, DAMAGE_TAG, FETCH_FAILURE_TAG, NODE_REPORT_TAG, REMOTE_LOG_TAG,
-    UNKNOWN_PARTITIONS_TAG,
+    CACHE_REPORT_TAG, DAMAGE_TAG, FETCH_FAILURE_TAG, LINKED_LOG_TAG, NODE_REPORT_TAG,
+    REMOTE_LOG_TAG, UNKNOWN_PARTITIONS_TAG,
 };
 use penstock_core::tag_values::TagValue;
 use penstock_protocol::bounded_name;
@@ -106,8 +106,16 @@ fn response(
     found: Vec<QueryOutcome>,
 ) -> DescribeLogDirsResponse {
     for ((name, index), found) in names.into_iter().zip(found) {
-        let Ok(QueryResult::Log { log_dir, bytes, lag, damaged, future, fetch_failure, remote }) =
-            found
+        let Ok(QueryResult::Log {
+            log_dir,
+            bytes,
+            lag,
+            damaged,
+            future,
+            fetch_failure,
+            remote,
+            link,
+        }) = found
         else {
             continue;
         };
@@ -129,6 +137,7 @@ fn response(
         partition
             .unknown_tagged_fields
             .extend(remote.map(|it| (REMOTE_LOG_TAG, it.encode().into())));
+        partition.unknown_tagged_fields.extend(link.map(|it| (LINKED_LOG_TAG, it.encode().into())));
         push(&mut dirs[log_dir], &name, partition);
     }
     DescribeLogDirsResponse::default().with_results(dirs)

@@ -23,7 +23,7 @@ pub(super) fn with_topic(
     if call.ctx.view.named(kind.topic()).is_ok() {
         return then(call, Ok(()));
     }
-    let topics = match new_topic(kind, call.ctx) {
+    let topics = match new_internal_topic(kind, call.ctx) {
         Ok(topic) => vec![topic],
         Err(error) => return then(call, Err(error)),
     };
@@ -46,7 +46,10 @@ pub(super) fn with_topic(
     )
 }
 
-fn new_topic(kind: CoordinatorType, ctx: &Context) -> Result<NewTopic, ApiError> {
+pub(crate) fn new_internal_topic(
+    kind: CoordinatorType,
+    ctx: &Context,
+) -> Result<NewTopic, ApiError> {
     let (config, image) = (&ctx.node.config, &ctx.view.image);
     let brokers = image.brokers.len();
     let (groups, transactions) = (&config.groups, &config.transactions);

@@ -24,6 +24,7 @@ mod find_coordinator;
 mod gather;
 mod groups;
 mod internal_topics;
+mod links;
 mod list_config_resources;
 mod list_offsets;
 mod list_partition_reassignments;
@@ -60,6 +61,7 @@ use crate::metrics::api_name;
 pub(crate) use call::{Call, DelayedClose, Header, SaslInput, Step};
 pub(crate) use gather::Gather;
 use gather::ask_controller;
+pub(crate) use internal_topics::new_internal_topic;
 use snapshot::Snapshot;
 pub(crate) use throttle_time::with_throttle_time;
 

@@ -10,10 +10,9 @@ impl Context {
     #[cold]
     pub fn sweep_deleted_topics(&mut self) {
         let image = &self.view.image;
-        let first = image.brokers.values().find(|broker| !broker.fenced).map(|broker| broker.id);
         if self.node.remote.is_none()
             || self.out.shard != 0
-            || first != Some(self.me())
+            || image.first_active_broker() != Some(self.me())
             || self.is_sweeping_topics
         {
             return;

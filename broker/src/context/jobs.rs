@@ -12,11 +12,14 @@ use crate::outbox::Job;
 
 /// How many urgent jobs one replica may have running, so that a stuck file leaves threads free.
 const MAX_URGENT_PER_REPLICA: usize = 3;
+/// A shard has one request in flight to each source broker that it copies from.
+pub const MAX_LINK_JOBS: usize = 128;
 
 /// How many jobs a shard may have running in a pool, for one log directory. A job may hold a
 /// descriptor until the shard has handled its result.
 fn max_running(pool: Pool) -> usize {
     match pool {
+        Pool::Link => MAX_LINK_JOBS,
         Pool::Urgent | Pool::Download => 32,
         Pool::Background | Pool::Cold => 16,
         Pool::Passwords | Pool::Upload => 4,

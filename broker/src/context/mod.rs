@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use std::fmt::Arguments;
 use std::sync::Arc;
 
-use penstock_controller::{IsrChange, RemoteCommit};
+use penstock_controller::{IsrChange, LinkCommit, RemoteCommit};
 use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
 use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, Source, backoff_ms};
@@ -37,6 +37,7 @@ use disk_budget::DiskBudget;
 use hung_dirs::DirHealth;
 use jobs::Jobs;
 pub(crate) use jobs::Lateness;
+pub use jobs::MAX_LINK_JOBS;
 use load_meter::LoadMeter;
 pub(crate) use quota::ConnectionQuota;
 pub(crate) use rejected_sequences::RejectedSequences;
@@ -79,6 +80,9 @@ pub(crate) struct Context {
     /// Why each fetcher keeps failing to reach its leader.
     pub fetch_failures: BTreeMap<Source, String>,
     pub chunks: Chunks,
+    /// The linked partitions that have become ready to fetch, each with its leader on the source, if
+    /// that is known.
+    pub ready_links: Vec<(PartitionId, Option<NodeId>)>,
     is_sweeping_topics: bool,
     warnings: Warnings,
     jobs: Jobs,
@@ -96,6 +100,7 @@ pub(crate) struct ControllerUpdates {
     /// Partitions whose logs have a later leader epoch than the metadata, with that epoch.
     pub later_epochs: Vec<(PartitionId, LeaderEpoch)>,
     pub remote_commits: Vec<RemoteCommit>,
+    pub link_commits: Vec<LinkCommit>,
 }
 
 pub(crate) struct OutgoingRpc {
@@ -148,6 +153,7 @@ impl Context {
             producer_entries: (0, 0),
             fetch_failures: BTreeMap::new(),
             chunks: Chunks::new(node.capacity.chunk_cache_bytes),
+            ready_links: Vec::new(),
             is_sweeping_topics: false,
             warnings: Warnings::default(),
             jobs: Jobs::new(node.config.log_dirs.len(), node.capacity.cold_readers),

@@ -12,6 +12,7 @@ pub(crate) enum Warning {
     Connection,
     Coordinator,
     Denial,
+    Link,
     LostProduce,
     Remote,
     Replication,

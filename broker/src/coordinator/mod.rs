@@ -44,12 +44,15 @@ pub(crate) struct Coordinators {
 /// Whether a request is rejected at once while its partition is below the minimum ISR.
 fn needs_min_isr(request: &CoordinatorRequest) -> bool {
     use CoordinatorRequest::{Group, Transaction};
-    use Request::{Commit, TxnOffsetCommit, WriteTxnMarker};
+    use Request::{Commit, CommitLinked, TxnOffsetCommit, WriteTxnMarker};
     match request {
         Group(_, Request::Share(it)) => {
             matches!(it, penstock_coordinator::share::Request::State(..))
         }
-        Group(_, it) => matches!(it, Commit { .. } | TxnOffsetCommit { .. } | WriteTxnMarker(_)),
+        Group(_, it) => matches!(
+            it,
+            Commit { .. } | CommitLinked(_) | TxnOffsetCommit { .. } | WriteTxnMarker(_)
+        ),
         Transaction(_, it) => it.is_change(),
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_controller::LogEnd;
+use penstock_core::batch::Header;
 use penstock_core::metadata::ManifestHead;
 use penstock_core::{Millis, Offset};
 use penstock_remote::{Chunk, Result as RemoteResult, Updated};
@@ -46,6 +47,8 @@ pub enum Pool {
     Upload,
     /// Reads from that bucket.
     Download,
+    /// Requests to the sources of cluster links, most of which are long polls.
+    Link,
     /// Copying a replica into the log directory from another.
     Copy,
 }
@@ -117,6 +120,8 @@ pub(crate) enum ReplicaJobResult {
     Scrubbed(bool, Result<Box<Scrub>>),
     /// Whether a damaged range has turned out to be intact.
     Rechecked(bool),
+    /// The header of the batch that ends at this offset, for a link.
+    LastBatch(Offset, Result<Option<Header>>),
     Patched(Result<()>),
     Switched(Switched),
     ReadAhead(u64, CacheFill),

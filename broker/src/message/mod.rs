@@ -86,6 +86,11 @@ pub(crate) enum Recipient {
     History(Slot),
     /// The share partition with this key in a replica.
     SharePartition(Slot, u32),
+    /// The shard's fetchers for cluster links.
+    LinkFetchers,
+    /// The survey of a link that has the request's number.
+    LinkSurvey,
+    Nobody,
 }
 
 pub(crate) enum ShardResponse {

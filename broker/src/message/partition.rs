@@ -7,6 +7,7 @@ use std::sync::Arc;
 use penstock_coordinator::share::ShareMember;
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Batch;
+use penstock_core::link_messages::LinkedLogReport;
 use penstock_core::tag_values::RemoteLogReport;
 use penstock_core::{BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
 use penstock_protocol::fetch_response::PartitionState;
@@ -213,6 +214,7 @@ pub(crate) enum QueryResult {
         /// Why a follower cannot fetch from its leader.
         fetch_failure: Option<String>,
         remote: Option<RemoteLogReport>,
+        link: Option<Box<LinkedLogReport>>,
     },
     Repair(Box<RepairResponse>),
     History(Box<History>),

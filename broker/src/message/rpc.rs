@@ -1,5 +1,6 @@
 //! The requests that brokers send each other, apart from a follower's Fetch.
 
+use penstock_coordinator::LinkedOffset;
 use penstock_coordinator::share::{ShareState, StateEpoch, StateRequest};
 use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Marker;
@@ -31,6 +32,8 @@ pub(crate) enum Rpc {
     HighWatermark,
     /// Asks the leader of this epoch for what its log knows from below an offset.
     History(LeaderEpoch, Offset),
+    /// Has a group's coordinator commit the offsets that the given broker has read from a link's source.
+    CommitLinked(NodeId, String, Vec<LinkedOffset>),
 }
 
 impl Rpc {

@@ -83,6 +83,8 @@ pub struct Events {
     pub storage_errors: u64,
     /// Jobs on the bucket of tiered storage that failed.
     pub remote_errors: u64,
+    /// The bytes of batches that cluster links have written.
+    pub linked_bytes: u64,
     pub scrubbed_bytes: u64,
     pub damaged_ranges: u64,
     pub repaired_records: u64,
@@ -266,6 +268,7 @@ impl Counts {
         mine.throttled_ms += theirs.throttled_ms;
         mine.storage_errors += theirs.storage_errors;
         mine.remote_errors += theirs.remote_errors;
+        mine.linked_bytes += theirs.linked_bytes;
         mine.scrubbed_bytes += theirs.scrubbed_bytes;
         mine.damaged_ranges += theirs.damaged_ranges;
         mine.repaired_records += theirs.repaired_records;

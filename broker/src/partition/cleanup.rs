@@ -67,7 +67,7 @@ impl Replica {
             return Err(ErrorCode::LeaderNotAvailable);
         }
         let offset = offset.unwrap_or(self.high_watermark);
-        if !self.config.delete {
+        if !self.config.delete || self.state.active_link().is_some() {
             return Err(ErrorCode::PolicyViolation);
         }
         if !(Offset(0)..=self.high_watermark).contains(&offset) {

@@ -16,6 +16,7 @@ use penstock_storage::log::{Write, WriteError};
 use penstock_storage::producers::SequenceCheck;
 
 use super::cleanup::PendingDeletion;
+use super::link::LinkWork;
 use super::repair::{is_lost, lost_batch};
 use super::transactional::{
     AppendCheck, MarkerCheck, Verifying, check_append, check_marker, transactional_epoch,
@@ -42,6 +43,7 @@ pub(super) struct Leader {
     /// Produces that wait for the high watermark, in the order of their end offsets.
     pub replicating: VecDeque<PendingProduce>,
     pub deletions: Vec<PendingDeletion>,
+    pub link: Option<LinkWork>,
     /// When the high watermark last rose or stood at the log's end.
     progress_ms: Millis,
 }
@@ -64,9 +66,9 @@ pub(super) struct PendingProduce {
 }
 
 impl Leader {
-    pub fn new(isr: IsrTracker) -> Self {
+    pub fn new(isr: IsrTracker, link: Option<LinkWork>) -> Self {
         let (verifying, writing, replicating, deletions) = Default::default();
-        Self { isr, verifying, writing, replicating, deletions, progress_ms: 0 }
+        Self { isr, verifying, writing, replicating, deletions, link, progress_ms: 0 }
     }
 }
 
@@ -84,6 +86,9 @@ impl Replica {
         if let Err(code) = self.check_leader(LeaderEpoch::NONE, ctx.me()) {
             return self.reject(reply_to, append.batch.header.sequenced(), code, ctx);
         }
+        if self.state.active_link().is_some() {
+            return self.refuse_append(reply_to, &append, ctx);
+        }
         let timings = AppendTimings {
             is_remote: reply_to.address.shard != ctx.out.shard,
             taken: ctx.now_us,
@@ -94,11 +99,14 @@ impl Replica {
     }
 
     /// The header of the next batch to write, with the offset and epoch that it will have: a
-    /// producer's batch on a leader, and a fetched one on a follower.
+    /// producer's batch on a leader, and a fetched one on a follower or on a link's leader.
     fn next_header(&self) -> Option<Header> {
         match &self.role {
-            Role::Leader(_) => {
-                let mut header = self.queue.front()?.append.batch.header;
+            Role::Leader(leader) => {
+                let Some(queued) = self.queue.front() else {
+                    return leader.next_copied(self.log()?, self.high_watermark);
+                };
+                let mut header = queued.append.batch.header;
                 header.assign(self.log()?.assigned_end(), self.state.leader_epoch);
                 Some(header)
             }
@@ -142,6 +150,9 @@ impl Replica {
                 log.stage(follower.queue.pop_front().expect("it has one"), &self.config, wall_ms);
             } else if let Some(queued) = self.queue.pop_front() {
                 self.stage(queued, ctx);
+            } else if let Some(batch) = self.role.expect_leader().take_copied() {
+                ctx.counts.events.linked_bytes += batch.size() as u64;
+                log.stage(batch, &self.config, wall_ms);
             }
         }
         let log = self.storage.log_mut().expect("the log is open");
@@ -417,6 +428,7 @@ impl Replica {
         ctx.storage_failed(error);
         self.reject_unwritten(ErrorCode::KafkaStorageError, ctx);
         self.report_unwritable(ctx);
+        self.restart_copying(error, ctx);
         self.flush_at = self.flush_at.map(|due| due.max(ctx.now.steady_ms + FLUSH_RETRY_MS));
         if let Role::Follower(follower) = &mut self.role {
             follower.queue.clear();

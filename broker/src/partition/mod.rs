@@ -9,6 +9,7 @@ mod expiry;
 mod follower;
 mod future;
 mod leader;
+mod link;
 mod offsets;
 mod overdue;
 mod producer_limit;
@@ -29,9 +30,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use penstock_config::TopicConfig;
+use penstock_core::link_messages::LinkedLogReport;
 use penstock_core::metadata::Partition;
 use penstock_core::tag_values::RemoteLogReport;
-use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId};
+use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Now, Offset, PartitionId, ProducerId};
 use penstock_replication::{Follower, IsrTracker};
 use penstock_storage::log::{Log, SegmentStats};
 use penstock_storage::transactions::OpenTxn;
@@ -62,6 +64,8 @@ pub struct PartitionStats {
     pub unstable_records: i64,
     /// Set on the leader of a tiered partition.
     pub remote: Option<RemoteLogReport>,
+    /// Set on the leader of a linked partition.
+    pub link: Option<LinkedLogReport>,
 }
 
 /// What a replica has sent to consumers since it was opened.
@@ -224,8 +228,13 @@ impl Replica {
         if self.state.leader != before.leader {
             self.retry_repairs_now();
         }
+        // A link's leader starts afresh in each epoch, since a new one may change what it is to do.
+        let restarts = self.state.leader_epoch != before.leader_epoch
+            && (before.active_link().is_some() || before.link != self.state.link);
         match (&mut self.role, self.storage.end()) {
-            (Role::Leader(leader), Some(end)) if leader.isr.continues_in(&self.state) => {
+            (Role::Leader(leader), Some(end))
+                if leader.isr.continues_in(&self.state) && !restarts =>
+            {
                 leader.isr.update(&self.state, self.min_isr, end, ctx.now.steady_ms);
                 self.announced = None;
                 for node in before
@@ -287,13 +296,20 @@ impl Replica {
         let (stored, epoch) = (log.epochs().latest(), self.state.leader_epoch);
         match self.state.leader {
             Some(node) if node == ctx.me() && stored > epoch => self.await_later_epoch(stored, ctx),
+            Some(node)
+                if node == ctx.me()
+                    && let Some(offset) = self.link_boundary(log) =>
+            {
+                self.end_log_at(offset, ctx);
+            }
             Some(node) if node == ctx.me() && self.is_behind_bucket(log) => {
                 self.restart_after_bucket(ctx);
             }
             Some(node) if node == ctx.me() => {
                 let now_ms = ctx.now.steady_ms;
                 let isr = IsrTracker::new(node, &self.state, self.min_isr, log.end(), now_ms);
-                (self.role, self.announced) = (Role::Leader(Box::new(Leader::new(isr))), None);
+                let leader = Leader::new(isr, self.link_work());
+                (self.role, self.announced) = (Role::Leader(Box::new(leader)), None);
             }
             Some(node) => {
                 self.role = Role::Follower(Follower::new(node, self.state.leader_epoch));
@@ -399,10 +415,11 @@ impl Replica {
                 .fetch_state(ctx)
                 .and_then(|it| ctx.fetch_failures.get(&it.0).cloned()),
             remote: self.describe_remote(log),
+            link: self.describe_link(log, ctx.now).map(Box::new),
         })
     }
 
-    pub fn stats(&self) -> Option<PartitionStats> {
+    pub fn stats(&self, now: Now) -> Option<PartitionStats> {
         let log = self.log()?;
         Some(PartitionStats {
             id: self.id,
@@ -411,6 +428,7 @@ impl Replica {
             segments: log.segment_stats(),
             consumed: self.consumed,
             remote: self.describe_remote(log),
+            link: self.state.active_link().and_then(|_| self.describe_link(log, now)),
             open: log.transactions().open().map(|(producer, open)| (producer, *open)).collect(),
             unstable_records: self.high_watermark - self.visible_end(IsolationLevel::ReadCommitted),
         })
@@ -428,11 +446,13 @@ impl Replica {
         }
         self.advance_follower(ctx);
         self.follow_remote_start();
+        self.advance_link(ctx);
         self.advance_cleanup(ctx);
         self.advance_repair(ctx);
         self.advance_future(ctx);
         self.advance_late_io(ctx);
         self.start_write(ctx);
+        self.offer_to_link(ctx);
         self.advance_leader(ctx);
         self.advance_tiering(ctx);
         self.advance_shares(ctx);
@@ -464,6 +484,7 @@ impl Replica {
                 self.answer_reads_at,
                 self.shares.as_ref().and_then(|shares| shares.due_ms),
                 self.tiering_deadline(),
+                self.link_deadline(),
                 self.scrub_deadline(),
                 self.repair_deadline(),
                 self.future_deadline(),

@@ -53,8 +53,10 @@ impl Replica {
         if self.next_producer_expiry_ms <= ctx.now.steady_ms {
             self.next_producer_expiry_ms = ctx.now.steady_ms + EXPIRY_INTERVAL_MS;
             log.expire_producers(ctx.now.wall_ms - MIN_IDLE_MS);
-        } else if percent >= 200 && !matches!(self.role, Role::Leader(_)) {
-            // A follower cannot refuse what its leaders have taken, and a recovery meets every
+        } else if percent >= 200
+            && (!matches!(self.role, Role::Leader(_)) || self.state.active_link().is_some())
+        {
+            // A follower or a link cannot refuse what a leader has taken, and a recovery meets every
             // producer in the log.
             log.expire_longest_idle_producers();
         }

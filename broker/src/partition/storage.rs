@@ -210,6 +210,7 @@ impl Replica {
             }
             ReplicaJobResult::Scrubbed(was_urgent, step) => self.scrubbed(was_urgent, step, ctx),
             ReplicaJobResult::Switched(outcome) => self.switched(outcome, ctx),
+            ReplicaJobResult::LastBatch(end, outcome) => self.last_batch_read(end, outcome, ctx),
             ReplicaJobResult::Rechecked(is_intact) => self.rechecked(is_intact),
             ReplicaJobResult::Patched(outcome) => self.patched(outcome, ctx),
             ReplicaJobResult::Excerpted(reply_to, generation, outcome) => {

@@ -18,7 +18,8 @@ const KEY: [u8; 2] = API_KEY.to_be_bytes();
 const TRANSACTIONS: [u8; 2] = 1i16.to_be_bytes();
 /// The version of repair RPCs, which end with tagged fields.
 const REPAIRS: [u8; 2] = 2i16.to_be_bytes();
-/// The version of the RPCs of share groups and of tiered storage, which need feature level 2 and end with tagged fields.
+/// The version of the RPCs of share groups, tiered storage and links, which need feature level 2 and end
+/// with tagged fields.
 const LEVEL_2: [u8; 2] = 3i16.to_be_bytes();
 
 /// A response in the version of level 2.
@@ -42,7 +43,7 @@ fn frame(key: &[u8], version: [u8; 2], value: &impl Serialize) -> Bytes {
 pub(super) fn request(number: u64, partition: PartitionId, rpc: &Rpc) -> Bytes {
     match rpc {
         Rpc::Repair(..) => frame(&KEY, REPAIRS, &(number, partition, rpc, TaggedFields::default())),
-        Rpc::ShareState(..) | Rpc::HighWatermark | Rpc::History(..) => {
+        Rpc::ShareState(..) | Rpc::HighWatermark | Rpc::History(..) | Rpc::CommitLinked(..) => {
             frame(&KEY, LEVEL_2, &(number, partition, rpc, TaggedFields::default()))
         }
         _ => frame(&KEY, TRANSACTIONS, &(number, partition, rpc)),
@@ -139,6 +140,11 @@ mod tests {
                 [&[5, 1, b'a'], &named[..], &[1, 7, 8, 2, 20, 1, 6, 10, 4, 0]].concat(),
             ),
             (Rpc::HighWatermark, 3, vec![6, 0]),
+            (
+                Rpc::CommitLinked(NodeId(2), "a".into(), vec![(PARTITION, Offset(5), "m".into())]),
+                3,
+                [&[8, 4, 1, b'a', 1], &named[..], &[10, 1, b'm', 0]].concat(),
+            ),
             (Rpc::History(LeaderEpoch(1), Offset(5)), 3, vec![7, 2, 10, 0]),
             (Rpc::Repair(NodeId(2), RepairRequest::Recheck(Offset(5))), 2, vec![2, 4, 1, 10, 0]),
         ] {

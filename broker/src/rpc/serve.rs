@@ -83,6 +83,12 @@ pub(super) fn start(
         (Rpc::ShareState(group, id, request), Some(CoordinatorType::Group)) => to_coordinator(
             CoordinatorRequest::Group(group, Request::Share(share::Request::State(id, request))),
         ),
+        // A broker that has been replaced may have read older offsets than its successor.
+        (Rpc::CommitLinked(from, group, offsets), Some(CoordinatorType::Group))
+            if ctx.view.image.first_active_broker() == Some(from) =>
+        {
+            to_coordinator(CoordinatorRequest::Group(group, Request::CommitLinked(offsets)))
+        }
         (Rpc::HighWatermark, _) => to_partition(PartitionRequest::Offset(
             OffsetQuery::uncommitted(LeaderEpoch::NONE, OffsetSpec::Latest),
         )),
@@ -112,6 +118,10 @@ pub(super) fn outcome(response: ShardResponse) -> RpcOutcome {
             Response::Transaction(transactions::Response::Verified(serial)) => Ok(serial),
             Response::Share(share::Response::State(epoch, state)) => {
                 return Ok(RpcResponse::ShareState(epoch, state));
+            }
+            Response::Each(errors) => {
+                let is_by_design = |code: &ErrorCode| *code == ErrorCode::GroupSubscribedToTopic;
+                errors.into_iter().flatten().min_by_key(is_by_design).map_or(Ok(0), Err)
             }
             _ => Ok(0),
         },

@@ -2,16 +2,17 @@
 
 use std::num::NonZeroU64;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::value_parser;
 use penstock_client::plan::Goal;
 use penstock_client::plan::log_dirs::LogDirMove;
-use penstock_client::units::{counted, parse_byte_rate, show_size};
+use penstock_client::units::{counted, show_size};
 use penstock_client::{Client, Cordon};
 use penstock_core::NodeId;
 use serde_json::json;
 
 use crate::confirmation::PlanFlags;
+use crate::numbers::parse_throttle;
 use crate::output::{Output, commas};
 use crate::reassignments::{
     abridged, execute, log_dir_table, plan_json, plan_text, reassignment_table, with_progress,
@@ -54,10 +55,6 @@ struct MoveFlags {
     leaders_only: bool,
     #[command(flatten)]
     plan: PlanFlags,
-}
-
-fn parse_throttle(text: &str) -> Result<NonZeroU64> {
-    NonZeroU64::new(parse_byte_rate(text)?).context("a throttle must be above 0")
 }
 
 pub fn rebalance(args: RebalanceArgs, client: &mut Client, output: Output) -> Result<()> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use penstock_client::units::show_size;
 use penstock_client::{
-    BrokerState, BrokerStatus, Client, Controller, Damage, Quorum, Status, Voter,
+    BrokerState, BrokerStatus, Client, Controller, Damage, Quorum, Status, TopicPartition, Voter,
 };
 use serde_json::{Value, json};
 
@@ -60,6 +60,26 @@ fn throttles(status: &Status) -> Option<String> {
     shown.reduce(|left, right| format!("{left}, {right}"))
 }
 
+type Failures = [(TopicPartition, String)];
+
+/// How many partitions fail on each broker, with the first one's cause.
+fn failure_table(
+    status: &Status,
+    heading: &str,
+    of: fn(&BrokerStatus) -> &Failures,
+) -> Option<String> {
+    let rows = status
+        .brokers
+        .iter()
+        .filter_map(|it| Some(cells([&it.id, &of(it).len(), &of(it).first()?.1])));
+    rows.clone().next().map(|_| table([">BROKER", ">PARTITIONS", heading], rows))
+}
+
+fn failure_json(failures: &Failures) -> Value {
+    let one = |(id, cause): &(TopicPartition, _)| json!({"topic": id.topic, "partition": id.index, "cause": cause});
+    failures.iter().map(one).collect()
+}
+
 fn text(status: &Status) -> String {
     let (offline, short) = (status.offline().count(), status.under_replicated().count());
     let (all, moving) = (status.metadata.partitions().count(), status.reassignments.len());
@@ -101,13 +121,8 @@ fn text(status: &Status) -> String {
     if failures.clone().next().is_some() {
         sections.push(table([">BROKER", "REPLICATION FAILURE"], failures));
     }
-    let failures = status.brokers.iter().filter_map(|broker| {
-        let (_, cause) = broker.upload_failures.first()?;
-        Some(cells([&broker.id, &broker.upload_failures.len(), cause]))
-    });
-    if failures.clone().next().is_some() {
-        sections.push(table([">BROKER", ">PARTITIONS", "UPLOAD FAILURE"], failures));
-    }
+    sections.extend(failure_table(status, "UPLOAD FAILURE", |broker| &broker.upload_failures));
+    sections.extend(failure_table(status, "LINK FAILURE", |broker| &broker.link_failures));
 
     let rows = status.offline().chain(status.under_replicated()).take(ROWS_SHOWN).map(|one| {
         let problem = if one.leader.is_none() { "offline" } else { "under-replicated" };
@@ -151,9 +166,8 @@ fn json(status: &Status) -> Value {
             "full_dirs": broker.full_dirs,
             "offline_dirs": broker.offline_dirs,
             "fetch_failures": broker.fetch_failures,
-            "upload_failures": Value::from_iter(broker.upload_failures.iter().map(|(id, cause)| {
-                json!({"topic": id.topic, "partition": id.index, "cause": cause})
-            })),
+            "upload_failures": failure_json(&broker.upload_failures),
+            "link_failures": failure_json(&broker.link_failures),
         })
     });
     let damage = status.damage.iter().map(|Damage { id, broker, offsets }| {

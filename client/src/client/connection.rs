@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use kafka_protocol::messages::ApiVersionsRequest;
 use kafka_protocol::protocol::Request;
 use penstock_core::Endpoint;
@@ -16,6 +17,9 @@ use crate::{Error, Result, check};
 const CLIENT_ID: &str = "penstock-admin";
 const MAX_API_VERSIONS_BYTES: usize = 64 << 10;
 const MAX_RESPONSE_BYTES: usize = 1 << 30;
+/// Responses of at least this size share so many buffers, since new memory costs a page fault for each page.
+const LARGE_BYTES: usize = 64 << 10;
+const LARGE_BUFFERS: usize = 3;
 /// The first bytes of a TLS alert record.
 const TLS_ALERT: [u8; 2] = [21, 3];
 
@@ -28,6 +32,8 @@ pub struct Connection {
     versions: Versions,
     correlation_id: i32,
     timeout: Duration,
+    /// The buffers of the latest large responses. One is used again once its response has been dropped.
+    buffers: Vec<Bytes>,
 }
 
 impl Connection {
@@ -47,6 +53,7 @@ impl Connection {
             versions: Versions::default(),
             correlation_id: 0,
             timeout: timeout / 2,
+            buffers: Vec::new(),
         };
         // Every broker supports version 0 of ApiVersions.
         let api_versions =
@@ -77,6 +84,15 @@ impl Connection {
         self.exchange(request, self.version::<R>()?, MAX_RESPONSE_BYTES)
     }
 
+    /// Whether the broker has a version of a request, even one that [`call`](Self::call) never uses.
+    pub(crate) fn has_version<R: Request>(&self, version: i16) -> bool {
+        self.versions.has::<R>(version)
+    }
+
+    pub(crate) fn call_in<R: Request>(&mut self, request: &R, version: i16) -> Result<R::Response> {
+        self.exchange(request, version, MAX_RESPONSE_BYTES)
+    }
+
     fn exchange<R: Request>(
         &mut self,
         request: &R,
@@ -95,8 +111,17 @@ impl Connection {
         let not_kafka = |cause: String| Error::NotKafka { address: self.address.clone(), cause };
 
         stream.write_all(&request).and_then(|()| stream.flush()).map_err(connection_error)?;
-        let mut body = match frame::read(&mut stream, max_bytes).map_err(connection_error)? {
-            Ok(body) => body,
+        let free = self.buffers.iter().position(Bytes::is_unique);
+        let mut buffer = free.map_or(Vec::new(), |at| self.buffers.remove(at).into());
+        let mut body = match frame::read_into(&mut stream, max_bytes, &mut buffer)
+            .map_err(connection_error)?
+        {
+            Ok(size @ ..LARGE_BYTES) => Bytes::copy_from_slice(&buffer[..size]),
+            Ok(size) => {
+                self.buffers.truncate(LARGE_BUFFERS - 1);
+                self.buffers.insert(0, buffer.into());
+                self.buffers[0].slice(..size)
+            }
             Err(prefix) if !has_tls && prefix.starts_with(&TLS_ALERT) => {
                 let cause = "the listener speaks TLS. Set security.protocol to SSL or SASL_SSL in a \
                              --command-config file";

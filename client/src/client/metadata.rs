@@ -1,6 +1,6 @@
 //! Fetches metadata, and caches the addresses and leaders that route later requests.
 
-use kafka_protocol::messages::FindCoordinatorRequest;
+use kafka_protocol::messages::{FindCoordinatorRequest, MetadataResponse};
 use penstock_core::NodeId;
 
 use super::Client;
@@ -34,7 +34,12 @@ impl Client {
     /// Fetches metadata without retries, and updates the cached routes.
     pub(crate) fn refresh(&mut self, topics: Option<&[&str]>) -> Result<Metadata> {
         let response = self.call_any(&request(topics))?;
-        let metadata = Metadata::read(&response)?;
+        self.learn(&response)
+    }
+
+    /// Updates the cached routes from a response.
+    pub(crate) fn learn(&mut self, response: &MetadataResponse) -> Result<Metadata> {
+        let metadata = Metadata::read(response)?;
         self.brokers = metadata.brokers.iter().map(|b| (b.id, b.address.clone())).collect();
         self.brokers.extend(self.host.clone());
         self.controller = known(response.controller_id);

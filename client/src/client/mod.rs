@@ -144,6 +144,31 @@ impl Client {
         self.call_at(&address, request)
     }
 
+    /// Runs `work` on the connection to one broker, and closes that connection if `work` fails. A new
+    /// connection must lead to the cluster with this id.
+    pub(crate) fn with_broker<T>(
+        &mut self,
+        broker: NodeId,
+        cluster_id: &str,
+        work: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
+        let address = self.brokers.get(&broker).cloned();
+        let address =
+            address.ok_or_else(|| Error::Unavailable(format!("broker {broker} is down")))?;
+        if self.connections.get(&address).is_none_or(Connection::is_expiring)
+            && self.cluster_id_at(broker)?.unwrap_or_default() != cluster_id
+        {
+            self.connections.remove(&address);
+            return Err(Error::Unavailable(format!("{address} belongs to another cluster")));
+        }
+        work(self.connection(&address)?).inspect_err(|_| drop(self.connections.remove(&address)))
+    }
+
+    /// Closes every connection, and keeps the routes.
+    pub(crate) fn disconnect(&mut self) {
+        self.connections.clear();
+    }
+
     /// Runs `work` for each of these live brokers at once, each with a client of its own.
     pub(crate) fn in_parallel<T: Send>(
         &mut self,

@@ -36,6 +36,10 @@ impl Versions {
         Self(apis.map(|api| (api.api_key, api.min_version..=api.max_version)).collect())
     }
 
+    pub(super) fn has<R: Request>(&self, version: i16) -> bool {
+        self.0.get(&R::KEY).is_some_and(|theirs| theirs.contains(&version))
+    }
+
     /// The newest version of a request that both sides support.
     pub fn newest<R: Request>(&self) -> Option<i16> {
         let theirs = self.0.get(&R::KEY)?;

@@ -18,9 +18,14 @@ pub struct AbortedTransactions {
 
 impl AbortedTransactions {
     pub fn of(data: &PartitionData) -> Self {
-        let mut ahead: Vec<_> = (data.aborted_transactions.iter().flatten())
-            .map(|one| (Offset(one.first_offset), ProducerId(one.producer_id.0)))
-            .collect();
+        let listed = data.aborted_transactions.iter().flatten();
+        Self::new(listed.map(|one| (ProducerId(one.producer_id.0), Offset(one.first_offset))))
+    }
+
+    /// Takes each aborted transaction's producer and first offset.
+    pub(crate) fn new(aborted: impl IntoIterator<Item = (ProducerId, Offset)>) -> Self {
+        let mut ahead =
+            Vec::from_iter(aborted.into_iter().map(|(producer, first)| (first, producer)));
         ahead.sort_by_key(|(first, _)| Reverse(*first));
         Self { ahead, aborting: HashSet::new() }
     }

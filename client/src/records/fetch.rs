@@ -17,7 +17,7 @@ const RESPONSE_BYTES: i32 = 16 << 20;
 impl Client {
     /// Fetches each partition's batches from its offset on. A partition has `None` if its offset is
     /// out of range. The leaders are asked one at a time, and divide `wait` among them.
-    pub(super) fn fetch(
+    pub(crate) fn fetch(
         &mut self,
         offsets: &Offsets,
         isolation: Isolation,

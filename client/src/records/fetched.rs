@@ -4,17 +4,18 @@ use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use penstock_core::Offset;
 use penstock_core::batch::Batch;
+use penstock_core::link_messages::SourceRead;
 
 use super::{AbortedTransactions, Record, batch};
 use crate::{Error, Result, TopicPartition};
 
 #[derive(Default)]
-pub(super) struct Fetched {
+pub(crate) struct Fetched {
     batches: Bytes,
     aborted: AbortedTransactions,
 }
 
-pub(super) struct DecodedBatch {
+pub(crate) struct DecodedBatch {
     pub records: Vec<(Offset, Record)>,
     /// The producer whose transaction the batch is in.
     pub transaction_of: Option<penstock_core::ProducerId>,
@@ -24,6 +25,10 @@ pub(super) struct DecodedBatch {
 impl Fetched {
     pub fn new(data: PartitionData) -> Self {
         Self { aborted: AbortedTransactions::of(&data), batches: data.records.unwrap_or_default() }
+    }
+
+    pub fn of_source(read: SourceRead) -> Self {
+        Self { aborted: AbortedTransactions::new(read.aborted), batches: read.records }
     }
 
     /// Takes the next whole batch, returns its records from `position` on, and advances `position`

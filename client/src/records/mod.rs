@@ -14,6 +14,7 @@ use bytes::Bytes;
 pub use crate::offsets::Isolation;
 pub use aborted::AbortedTransactions;
 pub use consumer::{Consumer, Polled, Start};
+pub(crate) use fetched::Fetched;
 pub use inspect::{Inspected, InspectedBatch, TxnState};
 pub use producer::Producer;
 

@@ -22,28 +22,45 @@ pub(super) fn grow(
             let message = format!("The request names topic {name} more than once.");
             return Err(ErrorCode::InvalidRequest.because(message));
         }
-        let topic = image.topic_named(name).ok_or_else(|| {
-            ErrorCode::UnknownTopicOrPartition.because(format!("There is no topic {name}."))
-        })?;
-        let held = topic.partitions.len() as i32;
-        if more.total <= held {
+        if let Some(link) = image.names.get(name.as_str()).and_then(|id| image.link_of(*id)) {
             let message =
-                format!("Topic {name} has {held} partitions, and their number can only grow.");
-            return Err(ErrorCode::InvalidPartitions.because(message));
+                format!("Topic {name} gets its partitions from the source of link {}.", link.link);
+            return Err(ErrorCode::PolicyViolation.because(message));
         }
-        let count = (more.total - held) as usize;
-        check_count(image, added + count)?;
-        let assignments = assignments(image, topic, more, count, rng)?;
-        added += count;
-        if !validate_only {
-            tracing::info!("topic {name} grows from {held} partitions to {}", more.total);
-            let partitions = assignments.into_iter().map(|replicas| new_partition(image, replicas));
-            let changed = (held..).zip(partitions);
-            delta.push(Record::Partitions { topic: topic.id, changed: changed.collect() });
-        }
-        Ok(())
+        add(delta, rng, more, &mut added, validate_only)
     };
     asked.iter().map(grow_one).collect()
+}
+
+/// `added` counts the partitions of the whole request.
+pub(super) fn add(
+    delta: &mut MetadataDelta,
+    rng: &mut fastrand::Rng,
+    more: &NewPartitions,
+    added: &mut usize,
+    validate_only: bool,
+) -> Outcome {
+    let (image, name) = (delta.image(), &more.topic);
+    let topic = image.topic_named(name).ok_or_else(|| {
+        ErrorCode::UnknownTopicOrPartition.because(format!("There is no topic {name}."))
+    })?;
+    let held = topic.partitions.len() as i32;
+    if more.total <= held {
+        let message =
+            format!("Topic {name} has {held} partitions, and their number can only grow.");
+        return Err(ErrorCode::InvalidPartitions.because(message));
+    }
+    let count = (more.total - held) as usize;
+    check_count(image, *added + count)?;
+    let assignments = assignments(image, topic, more, count, rng)?;
+    *added += count;
+    if !validate_only {
+        tracing::info!("topic {name} grows from {held} partitions to {}", more.total);
+        let partitions = assignments.into_iter().map(|replicas| new_partition(image, replicas));
+        let changed = (held..).zip(partitions);
+        delta.push(Record::Partitions { topic: topic.id, changed: changed.collect() });
+    }
+    Ok(())
 }
 
 fn assignments(

@@ -12,6 +12,7 @@ mod delta;
 mod elections;
 mod internal_topics;
 mod isr;
+mod links;
 mod partition_change;
 mod placement;
 mod reassignment;
@@ -289,6 +290,12 @@ impl Controller {
             }
             Request::CommitRemoteLogs(commits) => {
                 commits.into_iter().for_each(|commit| tiering::commit(delta, from, commit));
+                Response::Done
+            }
+            Request::AlterLink(change) => links::alter(delta, *change).map(|()| Response::Done)?,
+            Request::SyncLink(sync) => Response::Each(links::sync(delta, settings, rng, *sync)?),
+            Request::CommitLinkedLogs(commits) => {
+                commits.into_iter().for_each(|commit| links::commit(delta, from, commit));
                 Response::Done
             }
             Request::DescribeQuorum

@@ -27,6 +27,9 @@ pub type Partitions = BTreeSet<PartitionId>;
 /// A topic's name and a partition index.
 pub type NamedPartition = (String, i32);
 
+/// A group's offset in a linked partition, with its metadata.
+pub type LinkedOffset = (PartitionId, Offset, String);
+
 #[derive(Clone, Debug)]
 pub enum Request {
     /// JoinGroup, answered by [`Response::Joined`] or [`Response::MemberIdRequired`].
@@ -53,6 +56,8 @@ pub enum Request {
         /// The topics' ids, if the request gave those in place of names.
         topic_ids: Option<Arc<BTreeSet<TopicId>>>,
     },
+    /// Offsets that a cluster link has read from its source, answered by [`Response::Each`].
+    CommitLinked(Vec<LinkedOffset>),
     /// An offset commit that takes effect with its transaction, answered by [`Response::Each`].
     TxnOffsetCommit {
         identity: MemberIdentity,

@@ -1,9 +1,11 @@
 //! A committed offset, and the offsets that an OffsetFetch returns.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use imbl::OrdMap;
+use penstock_core::LeaderEpoch;
 use penstock_core::TopicId;
 use penstock_core::metadata::Image;
 use serde::{Deserialize, Serialize};
@@ -57,16 +59,37 @@ impl FetchedOffsets {
     }
 
     /// Each partition that was asked for, once and in order, with its offset if it has one.
-    pub fn positions(&self) -> Vec<(&NamedPartition, Option<&OffsetAndMetadata>)> {
+    pub fn positions(&self) -> Vec<(&NamedPartition, Option<Cow<'_, OffsetAndMetadata>>)> {
         let is_current = |at, one: &Committed| Some(one.topic) == topic_id(&self.image, at);
         let Some(asked) = &self.asked else {
             let current = self.committed.iter().filter(|(at, one)| is_current(at, one));
-            return current.map(|(at, one)| (at, Some(&one.position))).collect();
+            return current.map(|(at, one)| (at, Some(self.position(at, one)))).collect();
         };
         let found = BTreeSet::from_iter(asked).into_iter().map(|at| {
-            (at, self.committed.get(at).filter(|one| is_current(at, one)).map(|one| &one.position))
+            (
+                at,
+                self.committed
+                    .get(at)
+                    .filter(|one| is_current(at, one))
+                    .map(|one| self.position(at, one)),
+            )
         });
         found.collect()
+    }
+
+    /// An offset from before a link was reversed points no further than the records that were kept.
+    fn position<'a>(&self, at: &NamedPartition, one: &'a Committed) -> Cow<'a, OffsetAndMetadata> {
+        let link = self.image.topic_links.get(&one.topic).filter(|it| one.wall_ms < it.since_ms);
+        let reversed = link
+            .and_then(|_| self.image.topics[&one.topic].partition(at.1)?.link.as_ref()?.reversed);
+        match reversed.map(|it| it.1).filter(|kept| *kept < one.position.offset) {
+            Some(offset) => Cow::Owned(OffsetAndMetadata {
+                offset,
+                leader_epoch: LeaderEpoch::NONE,
+                ..one.position.clone()
+            }),
+            None => Cow::Borrowed(&one.position),
+        }
     }
 
     /// The id of the topic that [`Self::positions`] means by this name.

@@ -212,9 +212,13 @@ impl Header {
 
     /// Changes the producer fields. The header must then be sealed again.
     pub fn set_producer(&mut self, producer: ProducerId, epoch: i16, base_sequence: i32) {
-        self.set(PRODUCER_ID, producer.0.to_be_bytes());
+        self.set_producer_id(producer);
         self.set(PRODUCER_EPOCH, epoch.to_be_bytes());
         self.set(BASE_SEQUENCE, base_sequence.to_be_bytes());
+    }
+
+    pub(super) fn set_producer_id(&mut self, producer: ProducerId) {
+        self.set(PRODUCER_ID, producer.0.to_be_bytes());
     }
 
     pub(super) fn add_flags(&mut self, flags: u8) {

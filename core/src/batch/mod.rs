@@ -43,6 +43,20 @@ impl Batch {
         Ok(Some(Self { header, records }))
     }
 
+    /// A batch without records that spans `count` offsets, like one that compaction has emptied.
+    pub fn empty(count: i32) -> Self {
+        let mut header = Header::new(count, (-1, -1), (-1, -1, -1));
+        header.set_record_count(0);
+        header.seal(&[]);
+        Self { header, records: Bytes::new() }
+    }
+
+    /// Changes the producer id, and the checksum with it.
+    pub fn set_producer_id(&mut self, producer: crate::ProducerId) {
+        self.header.set_producer_id(producer);
+        self.header.seal(&self.records);
+    }
+
     pub fn size(&self) -> usize {
         HEADER_BYTES + self.records.len()
     }

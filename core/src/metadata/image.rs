@@ -9,7 +9,10 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{DeletedTopics, FeatureLevel, MIN_ISR, Overrides, RaftId, RemoteLog, default_min_isr};
+use super::{
+    DeletedTopics, FeatureLevel, Link, MIN_ISR, Overrides, PartitionLink, RaftId, RemoteLog,
+    TopicLink, default_min_isr,
+};
 use crate::access::Access;
 use crate::protocol::TRANSACTION_V2;
 use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
@@ -56,6 +59,10 @@ pub struct Image {
     pub group_overrides: NamedOverrides,
     /// The settings of each client metrics subscription (KIP-714). Set from level 2 on.
     pub client_metrics: NamedOverrides,
+    /// The cluster links by name, which need level 2.
+    pub links: OrdMap<Arc<str>, Arc<Link>>,
+    /// The topics that are linked, or were until their promotion.
+    pub topic_links: OrdMap<TopicId, Arc<TopicLink>>,
     /// The cluster-wide settings merged from the nodes' files. Set from level 2 on.
     pub file_settings: Arc<Overrides>,
     /// The `min.insync.replicas` in the active controller's file. Used only at level 1.
@@ -133,6 +140,8 @@ pub struct Partition {
     pub throttle: Option<NonZeroU64>,
     /// Set once the partition has used tiered storage, which needs level 2.
     pub remote: Option<Box<RemoteLog>>,
+    /// Set once a cluster link has copied to the partition, which needs level 2.
+    pub link: Option<Box<PartitionLink>>,
 }
 
 /// The partition epochs in which a broker last gained and last lost its replica of a partition.
@@ -230,6 +239,12 @@ impl Topic {
 }
 
 impl Partition {
+    /// The partition's link, unless the partition has been promoted and takes writes.
+    #[inline]
+    pub fn active_link(&self) -> Option<&PartitionLink> {
+        self.link.as_deref().filter(|link| link.promoted_in.is_none())
+    }
+
     pub fn is_reassigning(&self) -> bool {
         !self.adding.is_empty() || !self.removing.is_empty()
     }

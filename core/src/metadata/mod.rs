@@ -6,6 +6,7 @@ mod deleted_topics;
 pub mod format;
 mod image;
 mod level;
+mod link;
 mod overrides;
 mod raft_state;
 mod record;
@@ -18,6 +19,7 @@ pub use image::{
     Assignment, Broker, Image, Load, Member, NamedOverrides, Nodes, Partition, Topic, TopicChange,
 };
 pub use level::FeatureLevel;
+pub use link::{Link, LinkOptions, LinkSource, LinkState, LinkStop, PartitionLink, TopicLink};
 pub use overrides::{MIN_ISR, Overrides, default_min_isr};
 pub use raft_state::{Entry, RaftId, RaftState, Snapshot};
 pub use record::Record;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Broker, FeatureLevel, Image, Load, Member, NamedOverrides, Overrides, Partition, Topic,
+    Broker, FeatureLevel, Image, Link, Load, Member, NamedOverrides, Overrides, Partition, Topic,
+    TopicLink,
 };
 use crate::{NodeId, TopicId, Uuid};
 
@@ -38,6 +39,10 @@ pub enum Record {
     GroupOverrides(Arc<str>, Arc<Overrides>),
     /// Sets or removes an entry of [`Image::client_metrics`], and needs level 2.
     ClientMetrics(Arc<str>, Arc<Overrides>),
+    /// Sets or removes an entry of [`Image::links`], and needs level 2.
+    Link(Arc<str>, Option<Arc<Link>>),
+    /// Sets an entry of [`Image::topic_links`], and needs level 2.
+    TopicLink(TopicId, Arc<TopicLink>),
 }
 
 fn set_or_remove(all: &mut NamedOverrides, name: &Arc<str>, overrides: &Arc<Overrides>) {
@@ -69,6 +74,7 @@ impl Image {
                 let Some(topic) = self.topics.remove(id) else { return };
                 topic.partitions.iter().for_each(|partition| self.count(partition, -1));
                 self.names.remove(&topic.name);
+                self.topic_links.remove(id);
                 if self.level >= FeatureLevel::V2 {
                     self.deleted_topics.add(*id, topic.name.clone());
                 }
@@ -88,6 +94,12 @@ impl Image {
             Record::ClusterOverrides(overrides) => self.cluster_overrides = overrides.clone(),
             Record::GroupOverrides(id, it) => set_or_remove(&mut self.group_overrides, id, it),
             Record::ClientMetrics(name, it) => set_or_remove(&mut self.client_metrics, name, it),
+            Record::Link(name, Some(link)) => drop(self.links.insert(name.clone(), link.clone())),
+            Record::Link(name, None) => drop(self.links.remove(name)),
+            Record::TopicLink(id, link) if self.topics.contains_key(id) => {
+                self.topic_links.insert(*id, link.clone());
+            }
+            Record::TopicLink(..) => {}
             Record::DefaultMinIsr(count) => self.default_min_isr = *count,
             Record::NextProducerId(next) => self.next_producer_id = *next,
             Record::Access(change) => Arc::make_mut(&mut self.access).apply(change),

@@ -26,6 +26,7 @@ pub(super) const ASSETS: &[(&str, &str, &str)] = &[
     asset!("pages/cache.js", SCRIPT),
     asset!("pages/group.js", SCRIPT),
     asset!("pages/groups.js", SCRIPT),
+    asset!("pages/links.js", SCRIPT),
     asset!("pages/login.js", SCRIPT),
     asset!("pages/overview.js", SCRIPT),
     asset!("pages/record.js", SCRIPT),

@@ -125,6 +125,7 @@ async fn route(
         "/api/topics" => api::topics,
         "/api/topic" => api::topic,
         "/api/groups" => api::groups,
+        "/api/links" => api::links,
         "/api/cache" => api::cache,
         "/api/records" => api::records,
         "/api/record" => api::record,

@@ -14,6 +14,7 @@ use penstock_broker::metrics::FetchedBytes;
 use penstock_client::TopicPartition;
 use penstock_client::groups::AllOffsets;
 use penstock_core::ProducerId;
+use penstock_core::link_messages::LinkedLogReport;
 use penstock_core::protocol::OFFSETS_TOPIC;
 use penstock_core::tag_values::RemoteLogReport;
 use penstock_host::{Root, memory};
@@ -43,6 +44,8 @@ pub(crate) struct Scan {
     pub blocking: Vec<BlockingTxn>,
     /// The tiered partitions that this node leads.
     pub remote_logs: Vec<(TopicPartition, RemoteLogReport)>,
+    /// The linked partitions that this node leads, each with its link's name and its topic's.
+    pub linked_logs: Vec<([String; 2], LinkedLogReport)>,
     /// Whether every group and partition was scanned.
     pub is_complete: bool,
     pub began: Instant,
@@ -150,8 +153,8 @@ impl Scanner {
         let (wall_ms, problems) = (wall_ms(), all_offsets.problems.iter());
         let mut notes = problems.map(|why| format!("Some groups are missing: {why}")).collect();
         let (at, totals) = (Instant::now(), self.counters.read());
-        let (mut blocking, mut remote_logs) = (Vec::new(), Vec::new());
-        let logs = self.logs(&mut blocking, &mut remote_logs, &mut notes);
+        let (mut blocking, mut remote_logs, mut linked_logs) = Default::default();
+        let logs = self.logs(&mut blocking, &mut remote_logs, &mut linked_logs, &mut notes);
         let topics = totals.fetched().map(|(name, bytes)| (name.clone(), bytes)).collect();
         let now = Sample { at, topics, clients: totals.clients };
         let is_complete = notes.is_empty();
@@ -166,6 +169,7 @@ impl Scanner {
             all_offsets,
             blocking,
             remote_logs,
+            linked_logs,
             is_complete,
             began,
             wall_ms,
@@ -194,6 +198,7 @@ impl Scanner {
         &self,
         blocking: &mut Vec<BlockingTxn>,
         remote_logs: &mut Vec<(TopicPartition, RemoteLogReport)>,
+        linked_logs: &mut Vec<([String; 2], LinkedLogReport)>,
         notes: &mut Vec<String>,
     ) -> Vec<ScannedLog> {
         let partition_stats = self.inspector.partition_stats().unwrap_or_else(|shard| {
@@ -212,6 +217,9 @@ impl Scanner {
                 unstable_records: stats.unstable_records,
             }));
             remote_logs.extend(stats.remote.clone().map(|report| (id.clone(), report)));
+            let names =
+                image.link_of(stats.id.topic).map(|it| [it.link.to_string(), id.topic.clone()]);
+            linked_logs.extend(names.zip(stats.link.clone()));
             scan_log(id, &stats).map_err(|error| failure = Some(error)).ok()
         };
         let logs = partition_stats.into_iter().filter_map(scan).collect();

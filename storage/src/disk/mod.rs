@@ -74,6 +74,10 @@ pub trait Disk: Debug + Send + Sync {
     fn list(&self, dir: &Path) -> Result<Vec<String>>;
     /// Creates a directory and any missing parents.
     fn create_dir(&self, dir: &Path) -> Result<()>;
+    /// Leaves a directory to its owner and its group, on a disk that has permissions.
+    fn make_private(&self, _dir: &Path) -> Result<()> {
+        Ok(())
+    }
     /// Removes a file, or a directory with its contents. A missing path is not an error.
     fn remove(&self, path: &Path) -> Result<()>;
     /// Renames within one directory, replacing a file of that name.

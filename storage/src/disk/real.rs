@@ -4,6 +4,7 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, IoSlice};
 use std::ops::{Deref, Range};
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -63,6 +64,15 @@ impl Disk for RealDisk {
 
     fn create_dir(&self, dir: &Path) -> Result<()> {
         fs::create_dir_all(dir).at("create", dir)
+    }
+
+    fn make_private(&self, dir: &Path) -> Result<()> {
+        let mode = fs::metadata(dir).at("read", dir)?.permissions().mode();
+        match fs::set_permissions(dir, fs::Permissions::from_mode(mode & !0o007)) {
+            // Another user owns the directory, as on some volumes, and has chosen its permissions.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
+            other => other.at("change the permissions of", dir),
+        }
     }
 
     fn remove(&self, path: &Path) -> Result<()> {

@@ -1,9 +1,10 @@
-//! Reads a segment's batches, verified, for an upload to tiered storage.
+//! Reads a segment's batches, verified, for an upload to tiered storage or for a cluster link.
 
 use std::ops::Range;
 use std::path::PathBuf;
 
 use penstock_core::Offset;
+use penstock_core::batch::Header;
 
 use super::Log;
 use super::damage::SegmentView;
@@ -44,13 +45,18 @@ impl Log {
         self.segments.get(self.segment_holding(offset) + 1).map(|next| next.summary.base)
     }
 
+    /// When the active segment was begun.
+    pub fn rolled_ms(&self) -> i64 {
+        self.active().summary.created_ms
+    }
+
     /// The size of the segments that start at or after `offset`.
     pub fn size_from(&self, offset: Offset) -> u64 {
         let later = self.segments.iter().rev().take_while(|it| it.summary.base >= offset);
         later.map(|segment| u64::from(segment.summary.size)).sum()
     }
 
-    /// Prepares to read `offsets`, which lie in one segment and below the last stable offset.
+    /// Prepares to read `offsets`, which lie in one segment.
     pub fn export(&self, offsets: Range<Offset>, wall_ms: i64) -> SegmentExport {
         let at = self.segment_holding(offsets.start);
         SegmentExport {
@@ -77,19 +83,33 @@ impl SegmentExport {
 }
 
 impl OpenExport<'_> {
+    /// The header of the batch that ends with the range, unless compaction has removed that batch.
+    pub fn last_header(&self) -> Result<Option<Header>> {
+        let (mut verifier, end) = (self.verifier(), self.export.offsets.end);
+        while let Some((header, _)) = verifier.next_batch().at("read", &self.path)? {
+            if header.next_offset() == end {
+                return Ok(Some(header));
+            }
+        }
+        Ok(None)
+    }
+
+    fn verifier(&self) -> Verifier<'_> {
+        let (expected, entries, from) =
+            (&self.view.expected, self.view.entries(), self.export.offsets.start);
+        let cursor = Cursor::new(&*self.file, expected.size, READ_BYTES, self.export.wait);
+        let start = Boundary::at(expected.base, position_before(entries, from - expected.base));
+        Verifier::new(cursor, expected, entries, start)
+    }
+
     /// Runs of whole batches, each with the offset after it and its greatest timestamp. A run ends with
     /// the first batch that takes it to `chunk_bytes`.
     pub fn chunks(
         &self,
         chunk_bytes: usize,
     ) -> impl Iterator<Item = Result<(Vec<u8>, Offset, i64)>> {
-        let (expected, entries, offsets) =
-            (&self.view.expected, self.view.entries(), &self.export.offsets);
-        let cursor = Cursor::new(&*self.file, expected.size, READ_BYTES, self.export.wait);
-        let start =
-            Boundary::at(expected.base, position_before(entries, offsets.start - expected.base));
-        let (mut verifier, mut end) =
-            (Verifier::new(cursor, expected, entries, start), offsets.start);
+        let offsets = &self.export.offsets;
+        let (mut verifier, mut end) = (self.verifier(), offsets.start);
         let mut next = move || {
             let (mut bytes, mut max_timestamp) = (Vec::new(), -1);
             while bytes.len() < chunk_bytes && end < offsets.end {

@@ -49,6 +49,8 @@ impl RaftLog {
         let folder = metadata_dir.join(FOLDER);
         let path = folder.join(FILE);
         disk.create_dir(&folder)?;
+        // The log has the credentials of cluster links.
+        disk.make_private(&folder)?;
         disk.sync_dir(metadata_dir)?;
         let Some(contents) = disk.read(&path)? else {
             // Remove the old recovery point, since a new log may begin with the same frame.

@@ -8,9 +8,12 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::Codec;
 use penstock_core::batch::BatchBuilder;
-use penstock_core::protocol::config_resource;
+use penstock_core::link_messages::{LinkAction, LinkChange, LinkQuery};
+use penstock_core::metadata::{LinkOptions, LinkSource};
+use penstock_core::protocol::{LINK_TAG, config_resource};
+use penstock_core::tag_values::TagValue;
+use penstock_core::{Codec, Offset};
 
 use crate::cluster::Cluster;
 use crate::{TOPIC, frame, share_requests};
@@ -143,6 +146,34 @@ fn transaction_v2() -> Vec<Vec<u8>> {
     ]
 }
 
+/// Creates a cluster link, describes it, reads its source and promotes a topic.
+fn link() -> [Vec<u8>; 4] {
+    let change = |action| {
+        let field = LinkChange { name: "link".into(), action }.encode().into();
+        frame(
+            &IncrementalAlterConfigsRequest::default().with_unknown_tagged_field(LINK_TAG, field),
+            1,
+        )
+    };
+    let query = |query: LinkQuery| {
+        frame(
+            &DescribeClusterRequest::default()
+                .with_unknown_tagged_field(LINK_TAG, query.encode().into()),
+            1,
+        )
+    };
+    let security = [("security.protocol", "SSL"), ("ssl.truststore.certificates", "x")];
+    let security = security.map(|(name, value)| (name.into(), value.into())).into();
+    let options =
+        LinkOptions { topics: "a.*".into(), groups: ".*".into(), ..LinkOptions::default() };
+    [
+        change(LinkAction::Create(LinkSource { security, ..LinkSource::default() }, options)),
+        query(LinkQuery::Describe),
+        query(LinkQuery::ReadSource { topic: TOPIC.to_string(), partition: 0, offset: Offset(0) }),
+        change(LinkAction::Promote { topics: vec![TOPIC.to_string()], ends_link: true }),
+    ]
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     let mut cluster = Cluster::start(1);
     let client = cluster.connect(0);
@@ -158,6 +189,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         crate::joined(&mixed_group()),
         crate::joined(&[settings(), vec![push_telemetry()]].concat()),
         crate::joined(&transaction_v2()),
+        crate::joined(&link()),
         crate::joined(&[alter_log_dirs("/more"), produce(), alter_log_dirs("/data")]),
     ]
 }

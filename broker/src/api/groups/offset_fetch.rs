@@ -1,5 +1,6 @@
 //! OffsetFetch, of one group or, from v8, of several. A partition with no commit has offset -1.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopics;
@@ -180,7 +181,7 @@ fn topics(
     listed(&positions, &offsets.unstable, age_ms, snapshot)
 }
 
-type Position<'a> = (&'a NamedPartition, Option<&'a OffsetAndMetadata>);
+type Position<'a> = (&'a NamedPartition, Option<Cow<'a, OffsetAndMetadata>>);
 
 /// The client is to ask again for an offset that is unstable.
 fn listed(
@@ -189,7 +190,7 @@ fn listed(
     age_ms: impl Fn(&NamedPartition) -> Option<i64>,
     snapshot: &Snapshot,
 ) -> Vec<OffsetFetchResponseTopics> {
-    let partition = |&(at, position): &Position, is_allowed: bool| {
+    let partition = |&(at, ref position): &Position, is_allowed: bool| {
         let result = OffsetFetchResponsePartitions::default().with_partition_index(at.1);
         let absent = result.with_committed_offset(-1);
         match position {
@@ -200,7 +201,7 @@ fn listed(
             None => absent,
             Some(position) => absent
                 .with_committed_offset(position.offset.0)
-                .with_committed_leader_epoch(position.leader_epoch.0)
+                .with_committed_leader_epoch(position.leader_epoch.0.max(-1))
                 .with_metadata(Some(text(&position.metadata)))
                 .with_unknown_tagged_fields(
                     age_ms(at)

@@ -191,6 +191,11 @@ impl Replicas {
         Some(&self.entries[*self.slots.get(&id)?].replica)
     }
 
+    /// Returns a replica for a change after which it need not advance.
+    pub fn get_mut(&mut self, id: PartitionId) -> Option<&mut Replica> {
+        Some(&mut self.entries[*self.slots.get(&id)?].replica)
+    }
+
     pub fn job_done(
         &mut self,
         slot: Slot,

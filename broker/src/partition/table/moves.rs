@@ -191,6 +191,7 @@ impl Replicas {
         ctx.partition_rejections.merge(rejections);
         // The old owner gets the answers to an inquiry and to an ISR change, so both are made anew.
         replica.inquiry = None;
+        replica.withdraw_from_link();
         replica.isr_answered(replica.state.partition_epoch, ctx);
         if replica.checkpoint != CheckpointState::Idle {
             replica.checkpoint = CheckpointState::Wanted;

@@ -74,7 +74,9 @@ impl Replica {
         }
         let safe =
             if is_removed(Rule::UploadFirst) { log.end() } else { uploaded.unwrap_or_default() };
-        let below = self.high_watermark.min(safe);
+        // A link's next leader compares the last batch on its disk with the source's.
+        let kept = i64::from(self.state.active_link().is_some());
+        let below = (self.high_watermark + -kept).min(safe);
         log.expired_below(config.local_retention(), below, wall_ms)
     }
 

@@ -13,8 +13,8 @@ use crate::access::{
     ResourceType, Rule, Scram,
 };
 use crate::metadata::{
-    Assignment, Broker, Entry, FeatureLevel, Image, Load, Member, Nodes, Overrides, Partition,
-    RaftId, RaftState, Record, Snapshot, Topic,
+    Assignment, Broker, Entry, FeatureLevel, Image, Link, Load, Member, Nodes, Overrides,
+    Partition, RaftId, RaftState, Record, Snapshot, Topic, TopicLink,
 };
 use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, TopicId, Uuid};
 
@@ -28,11 +28,14 @@ mod tag {
     pub const IMAGE_GROUP_OVERRIDES: u32 = 5;
     pub const IMAGE_CLIENT_METRICS: u32 = 6;
     pub const IMAGE_TRANSACTION_VERSION: u32 = 7;
+    pub const IMAGE_LINKS: u32 = 8;
+    pub const IMAGE_TOPIC_LINKS: u32 = 9;
     pub const BROKER_FILE_SETTINGS: u32 = 0;
     pub const PARTITION_ASSIGNMENTS: u32 = 0;
     pub const PARTITION_ADOPTS: u32 = 1;
     pub const PARTITION_THROTTLE: u32 = 2;
     pub const PARTITION_REMOTE: u32 = 3;
+    pub const PARTITION_LINK: u32 = 4;
     pub const RAFT_STATE_LEVEL: u32 = 0;
 }
 
@@ -94,6 +97,8 @@ impl Format for Image {
                 .with(tag::IMAGE_FILE_SETTINGS, &self.file_settings)
                 .with(tag::IMAGE_GROUP_OVERRIDES, &self.group_overrides)
                 .with(tag::IMAGE_CLIENT_METRICS, &self.client_metrics)
+                .with(tag::IMAGE_LINKS, &self.links)
+                .with(tag::IMAGE_TOPIC_LINKS, &self.topic_links)
                 .with(tag::IMAGE_DELETED_TOPICS, &Vec::from_iter(self.deleted_topics.iter())),
         }
     }
@@ -117,6 +122,8 @@ impl Format for Image {
             broker_overrides: stored.broker_overrides.into_iter().collect(),
             group_overrides: stored.tags.get(tag::IMAGE_GROUP_OVERRIDES)?,
             client_metrics: stored.tags.get(tag::IMAGE_CLIENT_METRICS)?,
+            links: stored.tags.get(tag::IMAGE_LINKS)?,
+            topic_links: stored.tags.get(tag::IMAGE_TOPIC_LINKS)?,
             file_settings: stored.tags.get(tag::IMAGE_FILE_SETTINGS)?,
             default_min_isr: stored.default_min_isr,
             last_broker_epoch: stored.last_broker_epoch,
@@ -237,7 +244,8 @@ impl Format for Partition {
                 .with(tag::PARTITION_ASSIGNMENTS, &Vec::from_iter(assignments))
                 .with(tag::PARTITION_ADOPTS, &self.adopts)
                 .with(tag::PARTITION_THROTTLE, &self.throttle)
-                .with(tag::PARTITION_REMOTE, &self.remote),
+                .with(tag::PARTITION_REMOTE, &self.remote)
+                .with(tag::PARTITION_LINK, &self.link),
         }
     }
 
@@ -259,6 +267,7 @@ impl Format for Partition {
             adopts: stored.tags.get(tag::PARTITION_ADOPTS)?,
             throttle: stored.tags.get(tag::PARTITION_THROTTLE)?,
             remote: stored.tags.get(tag::PARTITION_REMOTE)?,
+            link: stored.tags.get(tag::PARTITION_LINK)?,
         })
     }
 }
@@ -331,6 +340,8 @@ pub enum StoredRecord<T> {
     GroupOverrides(Arc<str>, Arc<Overrides>),
     ClientMetrics(Arc<str>, Arc<Overrides>),
     TransactionVersion(u8),
+    Link(Arc<str>, Option<Arc<Link>>),
+    TopicLink(TopicId, Arc<TopicLink>),
 }
 
 impl Format for Record {
@@ -361,6 +372,8 @@ impl Format for Record {
             Self::TransactionVersion(version) => Stored::TransactionVersion(*version),
             Self::GroupOverrides(id, values) => Stored::GroupOverrides(id.clone(), values.clone()),
             Self::ClientMetrics(name, it) => Stored::ClientMetrics(name.clone(), it.clone()),
+            Self::Link(name, link) => Stored::Link(name.clone(), link.clone()),
+            Self::TopicLink(id, link) => Stored::TopicLink(*id, link.clone()),
         };
         (stored, T::default())
     }
@@ -390,6 +403,8 @@ impl Format for Record {
             Stored::TransactionVersion(version) => Self::TransactionVersion(version),
             Stored::GroupOverrides(id, values) => Self::GroupOverrides(id, values),
             Stored::ClientMetrics(name, values) => Self::ClientMetrics(name, values),
+            Stored::Link(name, link) => Self::Link(name, link),
+            Stored::TopicLink(id, link) => Self::TopicLink(id, link),
         })
     }
 }

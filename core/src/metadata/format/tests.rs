@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use super::*;
 use crate::access::*;
 use crate::metadata::{Overrides, *};
-use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, TopicId, Uuid};
+use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, Offset, TopicId, Uuid};
 
 const KEPT: TopicId = TopicId(Uuid([3; 16]));
 const DELETED: TopicId = TopicId(Uuid([4; 16]));
@@ -155,6 +155,42 @@ fn the_settings_of_groups_and_subscriptions_keep_their_bytes() {
     records.iter().for_each(|record| image.replay(record));
     check(FeatureLevel::V2, records, "02 02 10 0167 01016b0161 00 11 016d 01016b0162 00");
     assert_eq!(decode(&encode(FeatureLevel::V2, &image)), Ok(image));
+}
+
+#[test]
+fn links_keep_their_bytes_and_outlive_a_snapshot() {
+    let (bootstrap, security) =
+        (vec![Endpoint { host: "h".into(), port: 1 }], Overrides::clone(&overrides("s")));
+    let source =
+        LinkSource { brokers: bootstrap.clone(), bootstrap, security, cluster_id: "c".into() };
+    let (topics, groups, throttle) = ("t".into(), "g".into(), std::num::NonZeroU64::new(9));
+    let options = LinkOptions { topics, groups, copies_acls: true, reverses: false, throttle };
+    let link = Link { source, options, state: LinkState::Paused, acls: [].into() };
+    let of_topic = TopicLink {
+        link: "l".into(),
+        source_cluster: "c".into(),
+        source_topic: Some(DELETED),
+        since_ms: 2,
+        reversals: 3,
+        settings: Overrides::clone(&overrides("t")),
+        is_promoted: true,
+    };
+    let of_partition = PartitionLink {
+        start: Offset(1),
+        has_begun: true,
+        reversed: Some((LeaderEpoch(2), Offset(3))),
+        stop: Some(LinkStop { cause: "x".into(), is_skippable: false }),
+        promoted_in: Some(LeaderEpoch(4)),
+    };
+    let linked = Arc::new(Partition { link: Some(Box::new(of_partition)), ..Partition::default() });
+    let added = vec![
+        Record::Link("l".into(), Some(Arc::new(link))),
+        Record::TopicLink(KEPT, Arc::new(of_topic)),
+        Record::Partitions { topic: KEPT, changed: vec![(0, linked)] },
+    ];
+    let whole = write(&[records_of_level_2(), added.clone()].concat());
+    assert_eq!(decode(&encode(FeatureLevel::V2, &whole)), Ok(whole));
+    check(FeatureLevel::V2, added, include_str!("golden/links-2.hex"));
 }
 
 #[test]

@@ -22,6 +22,7 @@ pub(super) fn expose(scrape: &Scrape) -> Exposition {
         groups,
         share_groups,
         tiered_storage,
+        links,
         transactions,
         clients,
         process,
@@ -252,6 +253,26 @@ fn tiered_storage(scrape: &Scrape, out: &mut Exposition) {
     topics.iter().for_each(|(name, sums)| out.sample(&[name], sums[1]));
     out.family("penstock_remote_failing_partitions", &["topic"], "Those of the partitions whose last change to the bucket failed.");
     topics.iter().for_each(|(name, sums)| out.sample(&[name], sums[2]));
+}
+
+#[rustfmt::skip]
+fn links(scrape: &Scrape, out: &mut Exposition) {
+    out.single("penstock_link_copied_bytes_total", "Bytes of records that this node has copied from links' sources.",
+        Some(scrape.totals.counts.events.linked_bytes));
+    let mut topics = BTreeMap::<[&str; 2], (i64, u64, usize)>::new();
+    for ([link, topic], it) in scrape.scan.iter().flat_map(|scan| &scan.linked_logs) {
+        let (records, ms, stuck) = topics.entry([link, topic]).or_default();
+        *records = records.saturating_add(it.lag_records().unwrap_or(0));
+        (*ms, *stuck) = (it.lag_ms.max(*ms), *stuck + usize::from(it.problem.is_some()));
+    }
+    out.family("penstock_link_lag_records", &["link", "topic"], "Records that the source was last seen to have beyond the linked partitions that this node leads.");
+    topics.iter().for_each(|(labels, it)| out.sample(labels, it.0));
+    out.family("penstock_link_lag_seconds", &["link", "topic"], "The longest time since one of those partitions had all that the source had.");
+    topics.iter().for_each(|(labels, it)| out.sample(labels, it.1 as f64 / 1e3));
+    out.family("penstock_link_stuck_partitions", &["link", "topic"], "Those of the partitions that have stopped, or keep failing.");
+    topics.iter().for_each(|(labels, it)| out.sample(labels, it.2));
+    out.family("penstock_link_problems", &["link"], "Failures to copy topics, settings, groups' offsets or ACLs. One broker reports them.");
+    scrape.link_problems.iter().for_each(|(link, count)| out.sample(&[link], count));
 }
 
 #[rustfmt::skip]

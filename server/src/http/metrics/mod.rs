@@ -43,6 +43,8 @@ struct Scrape {
     coordinator_bytes: [(&'static str, usize); 3],
     /// The bytes that have been uploaded to the bucket and downloaded from it, if there is one.
     remote_bytes: Option<[u64; 2]>,
+    /// How many problems each link's last survey had, if this node makes the surveys.
+    link_problems: Vec<(Arc<str>, usize)>,
     scan: Option<Arc<Scan>>,
     /// The lag in records and in seconds of the groups that this node coordinates, by group and topic.
     lags: BTreeMap<(String, String), (Option<u64>, Option<f64>)>,
@@ -56,6 +58,8 @@ pub(crate) fn render(monitor: &Monitor) -> String {
     let (node, node_status) = (inspector.node(), inspector.node_status().0);
     let (image, by_leader) = (&node_status.image, PartitionCounts::by_leader(&node_status.image));
     let up = image.brokers.keys().filter(|id| image.is_active(**id)).count();
+    let link_problems =
+        node.links.surveys().iter().map(|(name, it)| (name.clone(), it.1.problems.len())).collect();
     let scrape = Scrape {
         node_id: node.config.node_id.0,
         cluster_id: node.cluster_id.clone(),
@@ -72,6 +76,7 @@ pub(crate) fn render(monitor: &Monitor) -> String {
         data_dirs: data_dirs(node),
         hung_dirs: hung_dirs(node),
         remote_bytes: node.remote.as_ref().map(Remote::transferred_bytes),
+        link_problems,
         coordinator_bytes: [
             ("group", node.coordinator_memory.groups.bytes()),
             ("offsets", node.coordinator_memory.offsets.bytes()),
