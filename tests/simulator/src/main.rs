@@ -33,6 +33,9 @@ struct Arguments {
     /// Keep the topic in tiered storage, in a bucket that is slow and fails
     #[arg(long, conflicts_with_all = ["transactions", "liveness", "moves", "shares"])]
     tiered: bool,
+    /// Copy a topic from a source that fails, and promote and reverse that link
+    #[arg(long, conflicts_with_all = ["transactions", "liveness", "moves", "shares", "tiered"])]
+    links: bool,
     /// Remove a rule, to see that a check fails (needs --features sabotage)
     #[arg(long, value_name = "RULE", value_parser = rule_parser())]
     remove: Option<Rule>,
@@ -70,6 +73,9 @@ const RULES: &[(&str, Rule)] = &[
     ("stored-in-flight", Rule::StoredInFlight),
     ("upload-first", Rule::UploadFirst),
     ("sweep-serial", Rule::SweepSerial),
+    ("link-overlap", Rule::LinkOverlap),
+    ("promotion-aborts", Rule::PromotionAborts),
+    ("reversal-truncation", Rule::ReversalTruncation),
     ("ordered-moves", Rule::OrderedMoves),
 ];
 
@@ -86,9 +92,20 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, threads, transactions, liveness, moves, shares, tiered, remove, trace } =
-        Arguments::parse();
+    let Arguments {
+        seeds,
+        threads,
+        transactions,
+        liveness,
+        moves,
+        shares,
+        tiered,
+        links,
+        remove,
+        trace,
+    } = Arguments::parse();
     let workload = match (transactions, liveness) {
+        _ if links => Workload::Links,
         _ if moves => Workload::Moves,
         _ if tiered => Workload::Tiered,
         _ if shares => Workload::Shares,

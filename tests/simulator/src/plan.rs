@@ -10,6 +10,10 @@ use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 pub const TOPIC: &str = "events";
 /// A topic that is deleted and created again.
 pub const SCRATCH_TOPIC: &str = "scratch";
+/// The topic and the group that a cluster link copies.
+pub const LINKED_TOPIC: &str = "linked";
+pub const LINKED_GROUP: &str = "linked-group";
+pub const CLUSTER_ID: &str = "simulated";
 pub const LOG_DIRS: [&str; 2] = ["/data", "/more"];
 /// The internal topics, each with its number of partitions.
 pub const OFFSETS: (&str, usize) = (OFFSETS_TOPIC, 1);
@@ -37,6 +41,17 @@ pub enum Workload {
     /// Plain traffic or transactions in a tiered topic, whose bucket is slow and fails. Some seeds have
     /// a share group.
     Tiered,
+    /// Plain or tiered traffic, while a cluster link copies another topic, is promoted and is reversed.
+    Links,
+}
+
+/// What befalls the logs of a link's source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mishap {
+    Nothing,
+    Truncation,
+    Deletion,
+    Compaction,
 }
 
 /// What moves the log start offset of the test topic.
@@ -93,6 +108,8 @@ pub struct Plan {
     pub log_dirs: usize,
     /// Whether the plan is for [`Workload::Moves`]. `workload` is then that of the other clients.
     pub has_mover: bool,
+    /// `None` if there is no cluster link.
+    pub source_mishap: Option<Mishap>,
     pub io_timeout_ms: Millis,
     pub replicas_per_turn: usize,
     /// The shorter this is, the more often connections and replicas move between shards.
@@ -130,6 +147,19 @@ impl Plan {
         if workload == Workload::Moves {
             let others = pick(rng, &[Workload::Plain, Workload::Plain, Workload::Transactions]);
             return Self { log_dirs: 2, has_mover: true, ..Self::new(others, rng) };
+        }
+        if workload == Workload::Links {
+            use Mishap::*;
+            let others = pick(rng, &[Workload::Plain, Workload::Plain, Workload::Tiered]);
+            let source_mishap = Some(pick(rng, &[Nothing, Truncation, Deletion, Compaction]));
+            let (others, fault_phase_ms) = (Self::new(others, rng), rng.u64(4000..9000));
+            return Self {
+                source_mishap,
+                fault_phase_ms,
+                has_old_nodes: false,
+                allows_data_loss: false,
+                ..others
+            };
         }
         if workload == Workload::Shares {
             let others = pick(rng, &[Workload::Plain, Workload::Plain, Workload::Transactions]);
@@ -195,6 +225,7 @@ impl Plan {
             recreates_topic: is_plain && rng.u8(..4) == 0,
             log_dirs: pick(rng, &[1, 1, 2]),
             has_mover: false,
+            source_mishap: None,
             io_timeout_ms: pick(rng, &[200, 600, 10_000]),
             replicas_per_turn: pick(rng, &[1, 500]),
             load_window_ms: pick(rng, &[3, 10, 250]),
@@ -280,6 +311,9 @@ impl Plan {
     pub fn any_partition(&self, rng: &mut Rng) -> (&'static str, usize) {
         let events = (TOPIC, self.partitions);
         let (topic, partitions) = match self.workload {
+            _ if self.source_mishap.is_some() => {
+                pick(rng, &[events, OFFSETS, (LINKED_TOPIC, 1), (LINKED_TOPIC, 2)])
+            }
             Workload::Transactions => {
                 pick(rng, &[events, events, OFFSETS, TRANSACTIONS, TRANSACTIONS])
             }
@@ -372,6 +406,7 @@ impl Plan {
             ("log.scrub.interval.ms", &self.scrub_ms.to_string()),
             ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),
             ("metadata.log.max.record.bytes.between.snapshots", "1500"),
+            ("default.replication.factor", &self.replication_factor.to_string()),
             ("offsets.topic.num.partitions", &OFFSETS.1.to_string()),
             ("offsets.topic.replication.factor", &self.replication_factor.to_string()),
             ("transaction.state.log.num.partitions", &TRANSACTIONS.1.to_string()),

@@ -172,6 +172,8 @@ impl World {
         if env.plan.is_tiered() {
             env.trouble_bucket();
         }
+        let are_faults_over = env.faults_are_over();
+        env.source.state().step(&env.plan, are_faults_over, &mut env.rng);
         if env.plan.evicts {
             machines.iter_mut().for_each(|machine| machine.evict_idle(now));
         }

@@ -1,6 +1,6 @@
 //! A quick batch of seeds for each workload.
 
-use penstock_simulator::Workload::{Liveness, Moves, Plain, Shares, Tiered, Transactions};
+use penstock_simulator::Workload::{Links, Liveness, Moves, Plain, Shares, Tiered, Transactions};
 use penstock_simulator::{Totals, Workload, run};
 
 /// Runs the first `seeds` seeds. Each must pass, and together they must reach the `minimums`.
@@ -77,9 +77,20 @@ fn a_quick_batch_of_seeds_with_tiered_storage_keeps_every_guarantee() {
 }
 
 #[test]
+fn a_quick_batch_of_seeds_with_a_cluster_link_keeps_every_guarantee() {
+    const SEEDS: u64 = 40;
+    let minimums = [
+        ("linked batches read", 100 * SEEDS),
+        ("writes to promoted topics", SEEDS),
+        ("links reversed", SEEDS / 8),
+    ];
+    assert_batch_passes(Links, SEEDS, &minimums);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..25 {
-        let workload = [Plain, Tiered, Shares, Transactions, Liveness][seed as usize % 5];
+        let workload = [Plain, Tiered, Shares, Transactions, Liveness, Links][seed as usize % 6];
         let elsewhere = std::thread::spawn(move || run(seed, workload, false)).join().unwrap();
         assert_eq!(run(seed, workload, false), elsewhere, "seed {seed}");
     }

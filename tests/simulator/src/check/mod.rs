@@ -12,6 +12,7 @@ pub mod files;
 mod flip;
 pub mod groups;
 mod leadership;
+pub mod lineage;
 pub mod liveness;
 pub mod logs;
 pub mod offsets;
@@ -47,6 +48,7 @@ pub enum Checker {
     Liveness,
     Groups,
     Shares,
+    Link,
     Files,
     /// A client got a response that it cannot handle.
     Protocol,
@@ -78,6 +80,7 @@ impl Checker {
             Self::Liveness => "liveness",
             Self::Groups => "groups",
             Self::Shares => "share group",
+            Self::Link => "link",
             Self::Files => "files",
             Self::Protocol => "protocol",
             Self::Exit => "unexpected exit",

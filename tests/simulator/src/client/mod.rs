@@ -8,6 +8,7 @@ mod consumer;
 mod coordinators;
 mod group_member;
 mod inspector;
+mod link_operator;
 mod mover;
 mod producer;
 mod read_committed;
@@ -113,6 +114,9 @@ pub fn create_all(env: &mut Environment) -> Vec<Client> {
     }
     if env.plan.has_mover {
         roles.push(Box::new(mover::Mover::default()));
+    }
+    if env.plan.source_mishap.is_some() {
+        roles.push(Box::new(link_operator::LinkOperator::new(env)));
     }
     if env.plan.recreates_topic {
         roles.push(Box::new(recreator::Recreator::default()));

@@ -5,6 +5,7 @@ mod clock;
 mod event;
 mod late_requests;
 mod network;
+mod source;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub use event::{DiskWork, Envelope, Event};
 pub use late_requests::{LATE_SENDER, is_rpc};
 use network::Network;
 pub use network::{HOSTS, Packet, Socket};
+pub use source::{SOURCE_CLUSTER, SimulatedSource, SourceLog};
 
 const SPIKE_MS: Millis = 120;
 const FIRST_WALL_MS: i64 = 1_750_000_000_000;
@@ -31,6 +33,7 @@ pub struct Environment {
     pub clock: Clock,
     pub network: Network,
     pub bucket: Arc<MemoryBucket>,
+    pub source: SimulatedSource,
     pub checks: Checks,
     pub totals: Totals,
     /// When the last fault ends, or `Millis::MAX` while more faults may come.
@@ -65,6 +68,7 @@ impl Environment {
             clock,
             network,
             bucket: Arc::default(),
+            source: SimulatedSource::default(),
             checks,
             totals,
             faults_end_at: Millis::MAX,

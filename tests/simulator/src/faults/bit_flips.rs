@@ -18,7 +18,8 @@ const EPOCH_BYTES: std::ops::Range<usize> = 12..16;
 pub fn flip(machines: &[Machine], earlier: &[Flip], env: &mut Environment) -> Option<Flip> {
     let (topic, index) = env.plan.any_partition(&mut env.rng);
     let state = env.checks.partition_of(topic, index)?.clone();
-    if state.isr.len() < 2 || state.is_reassigning() {
+    // A link deletes and truncates its topic, which a flip's repair does not allow for.
+    if state.isr.len() < 2 || state.is_reassigning() || state.link.is_some() {
         return None;
     }
     let any = pick(&mut env.rng, &state.replicas);

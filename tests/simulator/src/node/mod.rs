@@ -56,7 +56,7 @@ pub struct Machine {
 fn formatted_disk(config: &NodeConfig) -> MemoryDisk {
     let disk = MemoryDisk::default();
     let options = FormatOptions {
-        cluster_id: "simulated".into(),
+        cluster_id: crate::plan::CLUSTER_ID.into(),
         ignore_formatted: false,
         initial_voters: InitialVoters::None,
         credentials: Vec::new(),

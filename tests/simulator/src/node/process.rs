@@ -120,6 +120,7 @@ impl Process {
             node.capacity.chunk_cache_bytes = pick(&mut env.rng, &[4000, 1 << 20]);
             (node.remote, node.capacity.remote_sweep_ms) = (Some(remote), 1500);
         }
+        node.links.connector = Some(Box::new(env.source.clone()));
         let node = Arc::new(node);
         let (mut control, raft_log) =
             Control::open(node.clone(), dirs.voters, dirs.credentials, env.rng.u64(..), now)?;
