@@ -1,12 +1,11 @@
 """The brokers' CPU time for draining one partition of 16 KB batches: eight share consumers against
 one plain consumer."""
 
-import statistics
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from confluent_kafka import Consumer, ShareConsumer, TopicPartition
+from figures import cpu_seconds, show
 
 from clients import write
 from commands import Commands
@@ -19,20 +18,18 @@ POLL_RECORDS = 500
 LARGE_POLL = 2000
 
 
-def cpu_seconds(cluster):
-    tasks = (Path(f"/proc/{node.process.pid}/task") for node in cluster.brokers.values())
-    files = (path for task in tasks for path in task.glob("*/schedstat"))
-    return sum(int(path.read_text().split()[0]) for path in files) / 1e9
+def cluster_seconds(cluster):
+    return sum(map(cpu_seconds, cluster.brokers.values()))
 
 
 def drain_plainly(cluster, topic, count, **settings):
     settings |= {"group_id": "unused", "enable_auto_commit": False, "fetch_queue_backoff_ms": 1}
     consumer = Consumer(cluster.client(**settings))
     consumer.assign([TopicPartition(topic, 0, 0)])
-    start = cpu_seconds(cluster)
+    start = cluster_seconds(cluster)
     while count > 0:
         count -= len(consumer.consume(min(count, POLL_RECORDS), 30))
-    spent = cpu_seconds(cluster) - start
+    spent = cluster_seconds(cluster) - start
     consumer.close()
     return spent
 
@@ -47,11 +44,11 @@ def drain_shared(cluster, topic, count, **settings):
             while sum(counts) < count:
                 counts[index] += len(member.poll(0.1))
 
-    start = cpu_seconds(cluster)
+    start = cluster_seconds(cluster)
     with ThreadPoolExecutor(MEMBERS) as pool:
         list(pool.map(work, range(MEMBERS)))
     assert sum(map(bool, counts)) > 1
-    return cpu_seconds(cluster) - start
+    return cluster_seconds(cluster) - start
 
 
 @pytest.mark.timeout(1800)
@@ -75,6 +72,5 @@ def test_what_a_share_group_costs(start_cluster, nodes, record_bytes, count):
         for measured, ratio in zip(ratios.values(), found, strict=True):
             measured.append(ratio)
     for name, it in ratios.items():
-        figure = f"{statistics.median(it):.2f} ({min(it):.2f} to {max(it):.2f})"
-        print(f"{nodes} nodes, {record_bytes} B records: {figure} times a plain consumer, {name}")
+        show(f"{nodes} nodes, {record_bytes} B records, against a plain consumer, {name}", it)
     print(f"The last drain took {shared:.2f} s of CPU.")

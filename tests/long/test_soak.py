@@ -1,5 +1,6 @@
-"""Three nodes under retention, compaction, groups, transactions and faults, with every record
-checked. Node 3 is never stopped, so that its memory and descriptors show any leak.
+"""Three nodes under retention, compaction, tiered storage, groups, a share group, transactions and
+faults, with every record checked. A fourth node is their standby. It and node 3 are never stopped,
+so that their memory and descriptors show any leak.
 
 SOAK_MINUTES sets the length, which is an hour by default.
 """
@@ -13,9 +14,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    KafkaException,
+    Producer,
+    ShareConsumer,
+    TopicPartition,
+)
 
-from cluster import Cluster
+from buckets import Directory
+from commands import Commands
+from links import Link, cluster_in
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", 60))
 PARTITIONS, KEYS, FAULT_SECONDS = 6, 500, 45
@@ -49,8 +59,10 @@ class Soak:
         self.client = cluster.client()
         # Maps each topic to its record counts by partition, or to its latest values by key.
         self.written = collections.defaultdict(collections.Counter)
-        for topic in ("plain", "ledger"):
-            cluster.create(PARTITIONS, 3, config=SMALL | {"retention.bytes": 8 << 20}, name=topic)
+        tiered = {"remote.storage.enable": "true", "local.retention.bytes": 1 << 20}
+        for topic, more in ("plain", tiered), ("ledger", {}):
+            config = SMALL | {"retention.bytes": 8 << 20} | more
+            cluster.create(PARTITIONS, 3, config=config, name=topic)
         cluster.create(1, 3, config=SMALL | {"cleanup.policy": "compact"}, name="state")
 
     def write(self):
@@ -110,6 +122,34 @@ class Soak:
                     offsets[partition] = message.offset()
         consumer.close()
 
+    def share(self):
+        """Every record must be delivered, in any order."""
+        Commands(self.cluster).raw(
+            "group", "alter", "queue", "-c", "share.auto.offset.reset=earliest"
+        )
+        below, ahead, idle_polls_left = collections.Counter(), set(), 240
+        with ShareConsumer(self.client | {"group.id": "queue"}) as member:
+            member.subscribe(["plain"])
+            while not self.is_written.is_set() or below != self.written["plain"]:
+                records = [record for record in member.poll(0.5) if not record.error()]
+                idle_polls_left -= self.is_written.is_set() and not records
+                assert idle_polls_left, f"the share group has {below} of {self.written['plain']}"
+                for partition, number in ((it.partition(), int(it.value())) for it in records):
+                    ahead.update([(partition, number)] * (number >= below[partition]))
+                    while (partition, below[partition]) in ahead:
+                        ahead.remove((partition, below[partition]))
+                        below[partition] += 1
+
+    def read_history(self):
+        """Reads the oldest records of the tiered topic, whose values are their offsets."""
+        for number in itertools.takewhile(lambda _: not self.is_over.wait(20), itertools.count()):
+            consumer = self.consumer("history", enable_auto_commit=False)
+            consumer.assign([TopicPartition("plain", number % PARTITIONS, OFFSET_BEGINNING)])
+            records = [record for record in consumer.consume(3000, 10) if not record.error()]
+            assert all(int(record.value()) == record.offset() for record in records)
+            self.written["history"][0] += len(records)
+            consumer.close()
+
     def come_and_go(self):
         for number in itertools.takewhile(lambda _: not self.is_over.wait(5), itertools.count()):
             consumer = self.consumer(f"passing-{number}")
@@ -142,27 +182,46 @@ def usage(node):
 
 @pytest.mark.timeout(60 * MINUTES + 900)
 def test_repeated_faults_lose_no_record_and_leak_nothing(tmp_path):
-    with Cluster(tmp_path, 3, settings=SETTINGS) as cluster:
+    settings = (
+        Directory(tmp_path / "bucket").settings(remote_log_upload_interval_ms=60_000) | SETTINGS
+    )
+    with (
+        cluster_in(tmp_path, "active", 3, settings) as cluster,
+        cluster_in(tmp_path, "standby", 1, settings | {"min.insync.replicas": 1}) as standby,
+    ):
         soak, samples, end = Soak(cluster), [], time.monotonic() + 60 * MINUTES
-        with ThreadPoolExecutor(6) as pool:
-            jobs = (soak.write, soak.transact, soak.come_and_go, soak.disturb)
+        link = Link(cluster, standby)
+        link.cli.raw("link", "create", link.name, "--from", cluster.bootstrap)
+        with ThreadPoolExecutor(8) as pool:
+            jobs = (soak.write, soak.transact, soak.read_history, soak.come_and_go, soak.disturb)
             writers = [pool.submit(job) for job in jobs]
-            readers = [pool.submit(soak.read, "plain", "classic")]
+            readers = [pool.submit(soak.read, "plain", "classic"), pool.submit(soak.share)]
             readers.append(pool.submit(soak.read, "ledger", "consumer"))
             while time.monotonic() < end and not any(job.done() for job in writers + readers):
-                samples.append(usage(cluster.brokers[3]))
+                samples.append(usage(cluster.brokers[3]) + usage(standby.brokers[1]))
                 time.sleep(2)
             soak.is_over.set()
             failures = [job.exception() for job in writers]
             soak.is_written.set()
             failures += [job.exception() for job in readers]
         for telling in "ERROR", "the transaction of":
-            print(*cluster.logged(telling)[:10], sep="\n")
+            print(*(cluster.logged(telling) + standby.logged(telling))[:10], sep="\n")
         assert not any(failures), failures
-        print({topic: soak.written[topic].total() for topic in ("plain", "ledger", "faults")})
+        print(
+            {
+                topic: soak.written[topic].total()
+                for topic in ("plain", "ledger", "history", "faults")
+            }
+        )
         print(f"Compaction left {soak.check_state()} records of {KEYS} keys.")
+        link.do("promote")
+        print(link.cli.raw("link", "verify", link.name).decode())
     sixths = [samples[len(samples) * n // 6 : len(samples) * (n + 1) // 6] for n in range(6)]
-    for column, name in enumerate(("MiB", "descriptors")):
+    for column, name in enumerate(
+        f"{node} {what}"
+        for node in ("Node 3's", "The standby's")
+        for what in ("MiB", "descriptors")
+    ):
         medians = [statistics.median(sample[column] for sample in part) for part in sixths]
-        print(f"Node 3's {name}, by sixth of the run:", *medians)
-        assert medians[-1] <= 1.25 * max(medians[1:3]), f"the node leaks {name}"
+        print(f"{name}, by sixth of the run:", *medians)
+        assert medians[-1] <= 1.25 * max(medians[1:3]), f"{name} leak"

@@ -6,13 +6,13 @@ import json
 import os
 import socket
 import socketserver
-import statistics
 import threading
 import time
 from pathlib import Path
 
 import pytest
 from confluent_kafka import Consumer, TopicPartition
+from figures import cpu_seconds, show
 
 import wire
 from admin import Admin, leading, place
@@ -31,10 +31,6 @@ def s3(tmp_path_factory):
         for task in Path(f"/proc/{server.process.pid}/task").iterdir():
             os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
         yield server
-
-
-def show(name, ratios):
-    print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 def await_eviction(admin, topic, partitions=1):
@@ -59,12 +55,6 @@ def pinned(pid, cpus):
         pin(before)
 
 
-def shard_seconds(node):
-    tasks = Path(f"/proc/{node.process.pid}/task").iterdir()
-    shards = (task for task in tasks if (task / "comm").read_text().startswith("shard"))
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in shards) / 1e9
-
-
 @pytest.mark.timeout(1800)
 def test_producers_beside_uploads(start_cluster, s3, bench):
     bucket = S3Bucket(s3)
@@ -77,9 +67,9 @@ def test_producers_beside_uploads(start_cluster, s3, bench):
     flags += " --topic-config segment.bytes=16777216"
 
     def run(is_tiered):
-        start = shard_seconds(cluster.brokers[1])
+        start = cpu_seconds(cluster.brokers[1], "shard")
         result = bench.json(f"{flags} --topic-config remote.storage.enable={json.dumps(is_tiered)}")
-        return result["produce_latency_ms"]["p99"], shard_seconds(cluster.brokers[1]) - start
+        return result["produce_latency_ms"]["p99"], cpu_seconds(cluster.brokers[1], "shard") - start
 
     with pinned(s3.process.pid, others), pinned(os.getpid(), others):
         pairs = [(run(True), run(False)) for _ in range(2 * ROUNDS + 1)]
