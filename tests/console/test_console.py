@@ -27,7 +27,7 @@ from page_cache import evict, never_evicts, warm
 from raw_client import MIB, RawClient
 
 SOURCES = REPOSITORY / "server" / "console"
-TABS = ["Overview", "Topics", "Cache", "Groups", "Records"]
+TABS = ["Overview", "Topics", "Cache", "Groups", "Records", "Links"]
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from certificates import Authority
 from clients import numbered, values, write
 from cluster import REPOSITORY, Cluster, eventually
 from flips import flip_value
+from links import Link, cluster_in
 from members import Group
 from monitoring import Scrape, get, promtool, with_http
 from raw_client import RawClient, unknown_topic
@@ -81,8 +82,11 @@ def series(tmp_path_factory):
         ssl_keystore_location=authority.issue("CN=node").pem(),
         ssl_truststore_location=authority.path,
     )
-    with Cluster(root, settings=settings | Directory(root / "bucket").settings()) as cluster:
-        node, topic = cluster.brokers[1], cluster.create()
+    settings |= Directory(root / "bucket").settings()
+    with Cluster(root, settings=settings) as cluster, cluster_in(root, "source") as source:
+        node, topic, link = cluster.brokers[1], cluster.create(), Link(source, cluster)
+        linked = link.topic()
+        link.create().await_copied(linked)
         cluster.create(config=TIERED)
         write(cluster, topic, numbered(10))
         assert len(values(cluster, topic)) == 10
@@ -102,6 +106,7 @@ def series(tmp_path_factory):
         client.fetch(topic, 10, wait_ms=20)
         # This route scans the page cache ten times as often as a scrape does.
         eventually(lambda: '"safe"' in get(node, "/api/cache").text, "its pace is known")
+        eventually(lambda: Scrape(node).samples("link_stuck_partitions"), "the link is scanned")
         found = defaultdict(list, up=[TARGET])
         for family in Scrape(node).families:
             for sample in family.samples:
@@ -195,6 +200,7 @@ CASES = {
     },
     "StorageErrors": {"penstock_storage_errors_total": ("5x60", "0x55 1x4")},
     "UploadsFailing": {"penstock_remote_failing_partitions": ("0x57 1x2", ONE)},
+    "LinkStuck": {"penstock_link_stuck_partitions": ("0x57 1x2", ONE)},
     "LogDirHung": {"penstock_log_dir_hung": (FLAT, ONE)},
     "DamagedRecords": {"penstock_damaged_records": ("0x57 10x2", "10x60")},
     "DamageFound": {"penstock_damage_found_total": ("5x60", "0x55 1x4")},
