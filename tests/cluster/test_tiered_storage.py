@@ -13,6 +13,7 @@ from buckets import TIERED, Directory, S3Bucket, S3Server
 from clients import numbered, read, values, write
 from cluster import Cluster, eventually, penstock
 from commands import Commands
+from flips import flip_value
 from monitoring import Scrape, with_http
 from raw_client import (
     EARLIEST,
@@ -268,6 +269,20 @@ def test_a_damaged_object_is_never_served(start_cluster, directory):
     assert cluster.logged(first.name, "wrong checksum")
     first.write_bytes(intact)
     assert values(cluster, topic.name) == RECORDS
+
+
+def test_a_damaged_segment_is_not_uploaded_until_it_is_trimmed(start_cluster, directory):
+    cluster = start_cluster(1, settings=directory.settings())
+    admin, cli = Admin(cluster.brokers[1]), Commands(cluster)
+    topic = admin.create(config={"segment.bytes": 20_000})
+    write(cluster, topic.name, RECORDS, batch_num_messages=1)
+    flip_value(cluster.brokers[1], topic.name, RECORDS[100])
+    assert admin.change(topic.name, TIERED) == wire.NONE
+    eventually(lambda: cli.json("cluster", "status")["damage"], "the upload finds the damage")
+    assert max(offsets(admin, topic, EARLIEST_LOCAL, LATEST_TIERED)) <= 100
+    cli.raw("topic", "trim", topic.name, "--before", 150, "--yes")
+    await_eviction(admin, topic)
+    assert values(cluster, topic.name) == RECORDS[150:]
 
 
 def test_a_hung_bucket_delays_no_produce_and_no_local_fetch(start_cluster, s3):
