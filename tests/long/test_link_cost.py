@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from figures import cpu_seconds, show
+from figures import cpu_seconds, show, touch_memory
 
 import wire
 from admin import Admin
@@ -91,13 +91,16 @@ def test_a_link_and_a_new_replica_copy_a_backlog(link, batch_bytes):
     source, copy = Admin(link.source.brokers[1]), Admin(node)
     for number in range(ROUNDS):
         produce(link, topic := create(link, number, [1]), batch_bytes)
+        touch_memory(2 << 30)
         before = cpu_seconds(follower)
         added = [{"partition_index": index, "replicas": [1, 2]} for index in PARTITIONS]
         source.request(
             "AlterPartitionReassignments", topics=[{"name": topic.name, "partitions": added}]
         )
         eventually(lambda: not source.reassignments(), "the replicas have caught up")
-        followed, before = cpu_seconds(follower) - before, cpu_seconds(node)
+        followed = cpu_seconds(follower) - before
+        touch_memory(2 << 30)
+        before = cpu_seconds(node)
         link.create()
         lag(source, copy, topic)
         ratios.append((cpu_seconds(node) - before) / followed)

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 from confluent_kafka import Consumer, TopicPartition
-from figures import cpu_seconds, show
+from figures import show, touch_memory
 
 import wire
 from admin import Admin, leading, place
 from buckets import BUCKET, TIERED, Directory, S3Bucket, S3Server
+from bystander import cpu_seconds, shard_cpu_file
 from clients import write
 from cluster import eventually
 from raw_client import EARLIEST_LOCAL, LATEST, MIB, Topic
@@ -55,6 +56,10 @@ def pinned(pid, cpus):
         pin(before)
 
 
+def shard_seconds(node):
+    return cpu_seconds(shard_cpu_file(node))
+
+
 @pytest.mark.timeout(1800)
 def test_producers_beside_uploads(start_cluster, s3, bench):
     bucket = S3Bucket(s3)
@@ -67,9 +72,10 @@ def test_producers_beside_uploads(start_cluster, s3, bench):
     flags += " --topic-config segment.bytes=16777216"
 
     def run(is_tiered):
-        start = cpu_seconds(cluster.brokers[1], "shard")
+        touch_memory(1 << 30)
+        start = shard_seconds(cluster.brokers[1])
         result = bench.json(f"{flags} --topic-config remote.storage.enable={json.dumps(is_tiered)}")
-        return result["produce_latency_ms"]["p99"], cpu_seconds(cluster.brokers[1], "shard") - start
+        return result["produce_latency_ms"]["p99"], shard_seconds(cluster.brokers[1]) - start
 
     with pinned(s3.process.pid, others), pinned(os.getpid(), others):
         pairs = [(run(True), run(False)) for _ in range(2 * ROUNDS + 1)]
