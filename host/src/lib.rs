@@ -19,7 +19,7 @@ mod signals;
 mod suspended_threads;
 
 pub use memory_limit::MemoryLimit;
-pub use priority::{lower_priority, run_only_when_idle, wake_promptly};
+pub use priority::{lower_priority, lower_priority_for_bulk, run_only_when_idle, wake_promptly};
 pub use root::Root;
 pub use shard_cpus::{ShardCpu, ShardSettings, pins_shards, shard_cpus, usable_cpus};
 pub use signals::{catch_interrupts, check_interrupt, stop_signals};

@@ -36,7 +36,8 @@ impl ThreadPool {
         Self::start_with(name, max_threads, penstock_host::lower_priority)
     }
 
-    fn start_with(name: &str, max_threads: usize, prepare: fn()) -> io::Result<Self> {
+    /// Each thread calls `prepare` as it starts.
+    pub fn start_with(name: &str, max_threads: usize, prepare: fn()) -> io::Result<Self> {
         let ((sender, jobs), (started, idle)) =
             (crossbeam_channel::unbounded(), Default::default());
         Arc::new(Workers { name: name.into(), jobs, prepare, max_threads, started, idle })

@@ -70,7 +70,7 @@ pub fn open(
     runtime
         .worker_threads(threads)
         .thread_name("bucket")
-        .on_thread_start(penstock_host::lower_priority);
+        .on_thread_start(penstock_host::lower_priority_for_bulk);
     let runtime = runtime.enable_all().build();
     let store = Arc::new(PrefixStore::new(store, cluster_id.into_iter().fold(prefix, Path::join)));
     Ok(Arc::new(ObjectBucket { store, runtime: runtime.context("cannot start a thread")? }))

@@ -78,7 +78,11 @@ impl Pools {
             })
         };
         let start_bucket = || {
-            let upload = ThreadPool::start_low_priority("upload", (4 * shards).min(16))?;
+            let upload = ThreadPool::start_with(
+                "upload",
+                (4 * shards).min(16),
+                penstock_host::lower_priority_for_bulk,
+            )?;
             io::Result::Ok((
                 upload,
                 ThreadPool::start_low_priority("download", (32 * shards).min(128))?,
