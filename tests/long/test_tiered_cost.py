@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 import pytest
+from bystander import cpu_seconds, shard_cpu_file
 from confluent_kafka import Consumer, TopicPartition
 from figures import show, touch_memory
 
 import wire
 from admin import Admin, leading, place
 from buckets import BUCKET, TIERED, Directory, S3Bucket, S3Server
-from bystander import cpu_seconds, shard_cpu_file
 from clients import write
 from cluster import eventually
 from raw_client import EARLIEST_LOCAL, LATEST, MIB, Topic
