@@ -146,6 +146,7 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(start_clus
                 "offline_dirs": [],
                 "fetch_failures": [],
                 "upload_failures": [],
+                "link_failures": [],
             }
             for broker, leaders, replicas in [(1, 1, 1), (2, 0, 0), (3, 1, 2)]
         ],
