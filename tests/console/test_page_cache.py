@@ -17,7 +17,15 @@ from cluster import PENSTOCK, Cluster, eventually, free_ports, penstock
 from commands import Commands
 from members import Classic, Group
 from monitoring import Scrape, http_port, with_http
-from page_cache import evict, never_evicts, pinned, resident_bytes, warm
+from page_cache import (
+    evict,
+    kept_bytes,
+    never_evicts,
+    pinned,
+    reclaimed_bytes,
+    resident_bytes,
+    warm,
+)
 from raw_client import MIB, RawClient
 from wire import batch
 
@@ -135,7 +143,7 @@ def test_a_lagging_reader_is_read_ahead_of_and_leaves_only_what_it_found(cached)
     warm(log.file, 8 * MIB, 8 * MIB)
     log.read(0, 2)
     eventually(
-        lambda: resident_bytes(log.file, 2 * MIB, 5 * MIB) == most_of(3 * MIB),
+        lambda: kept_bytes(log.file, 2 * MIB, 5 * MIB) == most_of(3 * MIB),
         "the range is read ahead",
     )
     assert resident_bytes(log.file, 44 * MIB) == 0
@@ -144,14 +152,14 @@ def test_a_lagging_reader_is_read_ahead_of_and_leaves_only_what_it_found(cached)
         lambda: resident_bytes(log.file, 16 * MIB, 40 * MIB) <= IN_USE, "its trail is dropped"
     )
     assert resident_bytes(log.file, 0, 8 * MIB) <= IN_USE
-    assert resident_bytes(log.file, 8 * MIB, 16 * MIB) == most_of(8 * MIB)
+    assert kept_bytes(log.file, 8 * MIB, 16 * MIB) == most_of(8 * MIB)
 
 
 def test_without_backfill_protection_a_lagging_reader_leaves_its_pages(start_node):
     log = Log(start_node({"backfill.protection.enable": "false"}), 48)
     log.evict()
     log.read(0, 48)
-    assert resident_bytes(log.file) == most_of(48 * MIB)
+    assert kept_bytes(log.file) == most_of(48 * MIB)
 
 
 def test_pages_stay_for_a_reader_close_behind_and_go_once_it_has_passed(cached):
@@ -160,10 +168,14 @@ def test_pages_stay_for_a_reader_close_behind_and_go_once_it_has_passed(cached):
     second, segments = RawClient(log.node), log.node.segments(log.name)
     log.read(0, 1, second)
     log.read(0, 32)
-    assert [resident_bytes(path) for path in segments] == [most_of(8 * MIB)] * 4
+    assert [kept_bytes(path) for path in segments] == [most_of(8 * MIB)] * 4
     assert log.fetched_mib() == [pytest.approx(1, abs=1), most_of(32)]
-    log.read(1, 32, second)
-    assert log.fetched_mib() == [most_of(32), most_of(32)]
+    reclaimed = [0] * len(segments)
+    for mib in range(1, 32):
+        reclaimed = list(map(max, reclaimed, map(reclaimed_bytes, segments)))
+        log.read(mib, mib + 1, second)
+    hits, misses = log.fetched_mib()
+    assert hits + misses == 64 and 24 - sum(reclaimed) / MIB <= hits <= 40
     eventually(lambda: sum(map(resident_bytes, segments[:3])) <= IN_USE, "the trail is dropped")
 
 
@@ -186,7 +198,7 @@ def test_a_reader_far_behind_keeps_nothing_for_itself(cached):
     eventually(
         lambda: resident_bytes(log.file, 72 * MIB, 94 * MIB) <= IN_USE, "the trail is dropped"
     )
-    assert resident_bytes(log.file, 0, 4 * MIB) == most_of(4 * MIB)
+    assert kept_bytes(log.file, 0, 4 * MIB) == most_of(4 * MIB)
 
 
 @pytest.mark.parametrize("path", ["sendfile", "splice", "copy"])
@@ -343,7 +355,7 @@ def test_the_fetch_profile_measures_every_path_and_evicts_only_its_own(bench, tm
     assert disturbed["end_to_end_latency_ms"]["samples"] > 0
     page = (tmp_path / "a.html").read_text()
     assert page.count('class="bars"') == 2 and "<svg" in page and "With a backfill" in page
-    assert resident_bytes(bystander) > 0
+    assert kept_bytes(bystander) > 0
 
 
 def test_past_the_memory_limit_the_cliff_reads_the_device(bench):

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+CACHESTAT = 451
 LIBC = ctypes.CDLL(None)
 # Python's own mappings each hold a descriptor, which is too many for `kept_mapped`.
 LIBC.mmap.restype = ctypes.c_void_p
@@ -65,6 +66,21 @@ def resident_bytes(path, start=0, end=None):
         assert LIBC.mincore(ctypes.c_void_p(address_of(mapped)), ctypes.c_size_t(size), pages) == 0
     flags = pages.raw[start // mmap.PAGESIZE : end and end // mmap.PAGESIZE]
     return sum(flag & 1 for flag in flags) * mmap.PAGESIZE
+
+
+def reclaimed_bytes(path, start=0, end=None):
+    """Counts a range's bytes that the kernel has evicted by itself, as some hosts do with memory
+    to spare. What a program evicts leaves no such trace. Before Linux 6.5 the count is 0."""
+    span, counts = (ctypes.c_uint64 * 2)(start, end - start if end else 0), (ctypes.c_uint64 * 5)()
+    with open(path, "rb") as file:
+        LIBC.syscall(CACHESTAT, file.fileno(), span, counts, 0)
+    _cached, _dirty, _in_writeback, evicted, _recently_evicted = counts
+    return evicted * mmap.PAGESIZE
+
+
+def kept_bytes(path, start=0, end=None):
+    """Counts a range's bytes that were cached and that no program has evicted since."""
+    return resident_bytes(path, start, end) + reclaimed_bytes(path, start, end)
 
 
 @contextlib.contextmanager
