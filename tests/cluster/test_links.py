@@ -199,6 +199,16 @@ def test_a_local_topic_of_the_same_name_is_left_alone(link, source, target):
     assert f"does not copy topic {topic}" in link.refusal("promote", topic)
 
 
+def test_a_promotion_waits_for_a_topic_that_the_link_has_yet_to_find(link, source, target):
+    link.create()
+    topic = link.topic()
+    write(source, topic, numbered(5))
+    link.do("promote", topic)
+    write(target, topic, [b"own"])
+    assert values(target, topic) == [*numbered(5), b"own"]
+    assert "does not copy topic misspelt" in link.refusal("promote", topic, "misspelt")
+
+
 def test_a_link_is_throttled_paused_resumed_and_deleted(link, source, target):
     topic = link.topic()
     write(source, topic, numbered(200, width=10_000), batch_num_messages=1)

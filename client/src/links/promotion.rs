@@ -70,6 +70,9 @@ impl Watch<'_> {
                     .unwrap_or("the source has yet to be read".into()),
             ));
         };
+        // A named topic that the survey has found may have yet to be created here.
+        let unfound = self.topics.iter().filter(|name| !survey.topics.contains_key(*name));
+        status.require(&Vec::from_iter(unfound.cloned()))?;
         let unsettled = self.unsettled(status, survey);
         let (now, mut left, mut stuck) = (Instant::now(), 0, None);
         for partition in partitions {
@@ -154,7 +157,6 @@ impl Client {
     ) -> Result<(Vec<Promoted>, LinkStatus)> {
         let began = Instant::now();
         let mut status = self.link_status(link)?;
-        status.require(topics)?;
         let mut watch = Watch {
             topics,
             began,
@@ -164,8 +166,10 @@ impl Client {
             offsets: (0, None, false),
         };
         let (mut progress, mut deadline) = (0, began + self.timeout());
+        let is_promoted =
+            |name: &String| status.topics.iter().any(|it| it.name == *name && it.is_promoted);
         let is_done = status.link.state == LinkState::Promoted
-            || (!topics.is_empty() && chosen(&status, topics).next().is_none());
+            || (!topics.is_empty() && topics.iter().all(is_promoted));
         while let Some(obstacle) = if force || is_done { None } else { watch.obstacle(&status)? } {
             let copied =
                 chosen(&status, topics).flat_map(|it| &it.partitions).filter_map(|it| it.copied());
@@ -182,6 +186,7 @@ impl Client {
             std::thread::sleep(POLL);
             status = self.link_status(link)?;
         }
+        status.require(topics)?;
         if !force {
             status.require_any()?;
         }
