@@ -3,28 +3,50 @@
 import json
 import shutil
 import struct
-import tarfile
 
 import pytest
 from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
 from crc32c import crc32c
 
 import wire
+from buckets import Directory
 from cluster import eventually, penstock
 from raw_client import RawClient, Topic
-from released import ARCHIVES, CODECS, PROTOCOLS, command, secured_node, value
+from released import (
+    ARCHIVES,
+    BUCKETS,
+    CODECS,
+    PROTOCOLS,
+    TIERED_VALUES,
+    command,
+    secured_node,
+    value,
+)
 from share_members import ShareGroup, ShareMember
 from txn_producer import TxnProducerV2, features, update_features
 
 
-@pytest.fixture(params=sorted(ARCHIVES.glob("*.tar.gz")), ids=lambda path: path.name)
-def restored(request, tmp_path):
-    """A node with a release's data directory, not yet started."""
-    cluster = secured_node(tmp_path)
+def each_archive_in(directory):
+    return pytest.mark.parametrize("name", sorted(it.name for it in directory.glob("*.tar.gz")))
+
+
+def restore(name, root):
+    """A node with a release's data directory and bucket, not yet started."""
+    settings = {}
+    if (BUCKETS / name).exists():
+        bucket = Directory(root / "bucket")
+        settings = bucket.settings()
+        shutil.unpack_archive(BUCKETS / name, bucket.path)
+    cluster = secured_node(root, **settings)
     shutil.rmtree(cluster.brokers[1].data)
-    with tarfile.open(request.param) as archive:
-        archive.extractall(cluster.brokers[1].data)
+    shutil.unpack_archive(ARCHIVES / name, cluster.brokers[1].data)
     return cluster
+
+
+@pytest.fixture
+def restored(tmp_path):
+    """A node at feature level 1, not yet started."""
+    return restore("0.1.0.tar.gz", tmp_path)
 
 
 def read(cluster, topic, partition=0, **settings):
@@ -56,8 +78,9 @@ def check_transactions(cluster, name):
     assert committed(cluster, name) == 1
 
 
-def test_a_releases_data_opens_whole(restored):
-    with restored as cluster:
+@each_archive_in(ARCHIVES)
+def test_a_releases_data_opens_whole(name, tmp_path):
+    with restore(name, tmp_path) as cluster:
         runs = [(codec, n) for run in (range(30), range(30, 40)) for codec in CODECS for n in run]
         alice = cluster.security.librdkafka("alice")
         for partition, deleted in ((0, 0), (1, 15)):
@@ -71,6 +94,47 @@ def test_a_releases_data_opens_whole(restored):
         check_transactions(cluster, "checkpointed")
         check_transactions(cluster, "recovered")
         assert not cluster.logged("ERROR")
+
+
+def values(cluster, topic):
+    return [value for _, value in read(cluster, topic)]
+
+
+@each_archive_in(BUCKETS)
+def test_what_a_release_stored_for_level_2_opens_whole(name, tmp_path):
+    with restore(name, tmp_path) as cluster:
+        node = cluster.brokers[1]
+        assert values(cluster, "tiered") == TIERED_VALUES
+        assert "org.apache.kafka.producer." in command(cluster, "client-metrics list")
+        assert "earliest" in command(cluster, "group settings workers")
+
+        client = RawClient(node)
+        queue = Topic("queue", client.describe("queue").topic_id)
+        member = ShareMember(ShareGroup(node, "workers"), queue).join()
+        assert member.take() == [(1, 1, 2), (4, 4, 2)]
+
+        producer = TxnProducerV2(node, "second")
+        producer.write(Topic("second", client.describe("second").topic_id), b"later")
+        producer.finish(True)
+        assert values(cluster, "second") == [b"committed", b"later"]
+
+        [link] = json.loads(command(cluster, "link list --json"))["links"]
+        assert (link["name"], link["state"]) == ("old", "paused")
+        later = wire.batch([b"later"])
+        assert client.produce("old.linked", later).error == wire.POLICY_VIOLATION
+        assert client.produce("old.promoted", later).error == wire.NONE
+        assert values(cluster, "old.linked") == [b"old.linked"]
+        assert values(cluster, "old.promoted") == [b"old.promoted", b"later"]
+        assert not cluster.logged("ERROR")
+
+
+@each_archive_in(BUCKETS)
+def test_a_topic_is_restored_from_a_releases_bucket(name, tmp_path):
+    old = Directory(tmp_path / "old")
+    shutil.unpack_archive(BUCKETS / name, old.path)
+    with secured_node(tmp_path, **Directory(tmp_path / "new").settings()) as cluster:
+        command(cluster, f"topic restore tiered --from {old.url} --yes")
+        assert values(cluster, "tiered") == TIERED_VALUES
 
 
 OWN_FILES = ["meta.properties", "initial-credentials", "metadata/raft.log"]
