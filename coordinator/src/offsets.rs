@@ -118,10 +118,10 @@ impl Offsets {
             let at = (topic.name.to_string(), id.index);
             let mut position = OffsetAndMetadata { offset, leader_epoch: LINKED, metadata };
             let is_due = match self.by_partition.get(&at).filter(|it| it.topic == id.topic) {
+                // A commit from before a reversal is read as no more than the reversal's offset.
+                Some(old) if old.wall_ms < link.since_ms => true,
                 Some(old) if old.position == position => ctx.now.wall_ms - old.wall_ms > renewal_ms,
-                Some(old)
-                    if old.position.leader_epoch != LINKED && old.wall_ms >= link.since_ms =>
-                {
+                Some(old) if old.position.leader_epoch != LINKED => {
                     position.leader_epoch = LeaderEpoch::NONE;
                     old.position.offset < offset
                 }

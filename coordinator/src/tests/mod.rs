@@ -5,6 +5,7 @@ mod consumers;
 mod fixture;
 mod jobs;
 mod limits;
+mod links;
 mod migration;
 mod patterns;
 mod pieces;
