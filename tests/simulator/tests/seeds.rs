@@ -78,7 +78,7 @@ fn a_quick_batch_of_seeds_with_tiered_storage_keeps_every_guarantee() {
 
 #[test]
 fn a_quick_batch_of_seeds_with_a_cluster_link_keeps_every_guarantee() {
-    const SEEDS: u64 = 40;
+    const SEEDS: u64 = 50;
     let minimums = [
         ("linked batches read", 100 * SEEDS),
         ("writes to promoted topics", SEEDS),

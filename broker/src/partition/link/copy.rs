@@ -266,6 +266,15 @@ impl Replica {
         let (source_end, mut queue) = (copier.source_end(), std::mem::take(&mut copier.queue));
         let log = self.storage.log_mut().expect("an idle copier has its log");
         let mut next = log.assigned_end();
+        // A follower truncates to where the leader's epoch begins. If the epoch began after a gap, the
+        // follower would keep what an earlier leader had written there.
+        if log.epochs().latest() < state.leader_epoch
+            && queue.front().is_some_and(|first| first.header.base_offset() > next)
+        {
+            let mut filler = Batch::empty(1);
+            filler.header.assign(next, state.leader_epoch);
+            queue.push_front(filler);
+        }
         for Batch { header, .. } in &mut queue {
             let offset = header.base_offset();
             header.assign(offset, state.leader_epoch);

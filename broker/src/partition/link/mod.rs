@@ -48,8 +48,9 @@ impl Replica {
         }
         let (epoch, offset) = link.reversed.filter(|_| !is_removed(Rule::ReversalTruncation))?;
         let offset = offset.max(link.start);
-        let first_after = log.epochs().at(offset.max(log.first_offset()));
-        (log.end() > offset && (LeaderEpoch(0)..epoch).contains(&first_after)).then_some(offset)
+        // A log with a batch from after the reversal has been truncated already.
+        let is_earlier = (LeaderEpoch(0)..epoch).contains(&log.epochs().latest());
+        (log.end() > offset && is_earlier).then_some(offset)
     }
 
     /// Truncates or restarts the log at `offset`, once no job uses the log.
