@@ -194,8 +194,12 @@ impl<'a> Verifier<'a> {
         if first > at.offset && is_removed(Rule::GapCheck) {
             return self.cursor.records(position, &header).map(|_| header);
         }
-        let latest = Offset(at.offset.0.saturating_add(u32::MAX.into()));
-        if !(at.offset..=latest).contains(&first) || !header.has_sound_span() {
+        // The offset index counts from the segment's base, in 32 bits.
+        let latest = Offset(base.0.saturating_add(u32::MAX.into()));
+        if !(at.offset..=latest).contains(&first)
+            || !header.has_sound_span()
+            || i64::from(header.last_offset_delta()) > latest - first
+        {
             return out_of_place();
         }
         let past = position + header.size() as u32;
