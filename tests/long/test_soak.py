@@ -41,6 +41,8 @@ SETTINGS = {
     "transaction.state.log.segment.bytes": 1 << 17,
     "producer.id.expiration.ms": 600_000,
     "metadata.log.max.record.bytes.between.snapshots": 1 << 14,
+    # The default cache takes half the run to fill, which would look like a leak.
+    "remote.log.cache.bytes": 32 << 20,
 }
 
 
