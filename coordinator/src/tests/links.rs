@@ -14,7 +14,7 @@ fn an_unchanged_offset_is_stored_again_only_after_a_reversal() {
         let (topic, before) = (topic_id(7), fixture.log.len());
         let link = TopicLink { since_ms, ..TopicLink::default() };
         fixture.image.topic_links.insert(topic, Arc::new(link));
-        fixture.now_ms = now_ms;
+        (fixture.now_ms, fixture.image.index) = (now_ms, fixture.image.index + 1);
         let offset = (PartitionId { topic, index: 0 }, Offset(36), String::new());
         fixture.request(Request::CommitLinked(vec![offset]));
         fixture.log.len() > before
