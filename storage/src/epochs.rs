@@ -25,11 +25,13 @@ impl EpochBounds {
         Self { latest, recorded: Epochs::default() }
     }
 
-    /// Whether `epoch` can have begun by `offset`.
+    /// Whether `epoch` can have begun by `offset`. An epoch that is not recorded had no batch before
+    /// the next one that is.
     pub fn allow(&self, epoch: LeaderEpoch, offset: Offset) -> bool {
-        let at = self.recorded.0.binary_search_by_key(&epoch, |entry| entry.0);
+        let at = self.recorded.0.partition_point(|entry| entry.0 < epoch);
         // Kafka moves the first entry up to the log's start.
-        epoch <= self.latest && !at.is_ok_and(|at| at > 0 && offset < self.recorded.0[at].1)
+        let next = self.recorded.0.get(at).filter(|_| at > 0);
+        epoch <= self.latest && next.is_none_or(|next| next.1 <= offset)
     }
 }
 

@@ -396,6 +396,17 @@ fn an_epoch_that_starts_before_the_file_says_so_is_damage() {
 }
 
 #[test]
+fn an_epoch_that_the_file_passes_over_is_damage() {
+    let mut rig = Rig::new(10_000);
+    for epoch in [0, 0, 4] {
+        rig.epoch = epoch;
+        rig.write(BatchBuilder::default().record(1, None, Some(b"v")).build(Codec::None)).unwrap();
+    }
+    rig.flip(1, 15, 1);
+    assert_eq!(rig.restarted().scrub(), [span(&rig.batches[1])]);
+}
+
+#[test]
 fn damage_past_the_recovery_point_leaves_the_epochs_before_it_trusted() {
     let (mut rig, all) = (filled(800, 10, &[]), filled(800, 30, &[]));
     rig.checkpoint().unwrap();
