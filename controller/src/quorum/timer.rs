@@ -39,6 +39,8 @@ impl Quorum {
             self.pre_vote_rounds += 1;
             self.raw.campaign().expect("any node may campaign");
             self.note_role(now);
+            // A sole voter has already won, and its first heartbeat is due.
+            self.tick(false, now);
         }
     }
 

@@ -119,7 +119,7 @@ fn at_level_1_an_unlisted_controller_is_told_to_upgrade_the_cluster() {
 fn seeded_voter_changes_under_faults_keep_one_log() {
     const NODES: usize = 5;
     let mut changes = 0;
-    for seed in seeds(60) {
+    for seed in seeds(90) {
         println!("seed {seed}");
         let mut world = World::formed(seed, &TRIO[..1 + 2 * (seed as usize % 2)]);
         while world.nodes.len() < NODES {
@@ -158,5 +158,5 @@ fn seeded_voter_changes_under_faults_keep_one_log() {
             }
         }
     }
-    assert!(changes >= 3 * seeds(60).count(), "only {changes} changes");
+    assert!(changes >= 3 * seeds(90).count(), "only {changes} changes");
 }
