@@ -49,6 +49,17 @@ impl Flip {
         }
     }
 
+    /// Whether this flip is in the checkpoint that alone can expose `other`: a flip of a base offset,
+    /// which no checksum covers, and which compaction may have left room for.
+    pub fn hides(&self, other: &Self) -> bool {
+        let has_extension = |flip: &Self, it| flip.path.extension().is_some_and(|own| own == it);
+        (self.node, self.partition) == (other.node, other.partition)
+            && has_extension(self, "checkpoint")
+            && has_extension(other, "log")
+            && other.risks_whole_log
+            && other.bit.0 - other.left.0 < size_of::<Offset>()
+    }
+
     /// Whether the two flips could damage one record on two replicas.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.partition == other.partition

@@ -63,7 +63,8 @@ pub fn flip(machines: &[Machine], earlier: &[Flip], env: &mut Environment) -> Op
         left: (bytes.start, left),
     };
     let is_in_same_file = |other: &Flip| (other.node, &other.path) == (node, &flip.path);
-    if earlier.iter().any(|other| other.overlaps(&flip) || is_in_same_file(other)) {
+    let is_hidden = |other: &Flip| other.hides(&flip) || flip.hides(other);
+    if earlier.iter().any(|it| it.overlaps(&flip) || is_in_same_file(it) || is_hidden(it)) {
         return None;
     }
     disk.flip(&flip.path, position, mask).then_some(())?;
