@@ -9,7 +9,7 @@ from bystander import watching
 
 import wire
 from cluster import Cluster, eventually
-from monitoring import with_http
+from monitoring import Scrape, with_http
 from raw_client import restart
 from txn_producer import TxnProducer
 from wire import pack, string
@@ -66,6 +66,18 @@ def await_coordinators(client):
     eventually(are_loaded, "the coordinators are loaded")
 
 
+def await_scan(node):
+    """A scan for the metrics holds every group's offsets, which must fit under the cap too."""
+    began = time.monotonic()
+
+    def is_new():
+        seconds = time.monotonic() - began
+        ages = Scrape(node).samples("survey_age_seconds")
+        return any(age.value < seconds for age in ages)
+
+    eventually(is_new, "a scan has seen the flood", seconds=900)
+
+
 def measure(root, kind, count, padding, cap_mib, limit_mib=None):
     """Sends `count` requests, then restarts the node. Returns how many requests were refused."""
     setting, refusal = KINDS[kind]
@@ -85,6 +97,7 @@ def measure(root, kind, count, padding, cap_mib, limit_mib=None):
         with watching(node, topic, f"{count} requests for {kind.__name__}"):
             codes = flood(node, (kind(number, padding) for number in range(count)))
         assert set(codes) <= {wire.NONE, refusal}, codes
+        await_scan(node)
         figures = {"accepted": codes[wire.NONE], "MiB": round(node.anonymous_mib)}
         with watching(node, topic, "listing them"):
             for api in ("ListGroups", "ListTransactions"):

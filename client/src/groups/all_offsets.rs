@@ -27,12 +27,10 @@ pub struct GroupOffsets {
     /// False for a group that only stores the offsets of consumers that assign their own partitions.
     pub has_had_members: bool,
     pub is_share: bool,
-    /// For a share group, the start offsets.
-    pub committed: BTreeMap<TopicPartition, Offset>,
+    /// Each offset, with when it was committed: in milliseconds since 1970 by this machine's clock.
+    /// Only Penstock reports that time. For a share group, the start offsets.
+    pub committed: BTreeMap<TopicPartition, (Offset, Option<i64>)>,
     pub share_lags: ShareLags,
-    /// When each offset was committed, in milliseconds since 1970 by this machine's clock. Only
-    /// Penstock reports this.
-    pub commit_times_ms: BTreeMap<TopicPartition, i64>,
     /// The topics in which the group has a committed offset or an assignment.
     pub topics: BTreeSet<String>,
 }
@@ -49,7 +47,7 @@ impl AllOffsets {
                 .range(TopicPartition::new(topic, 0)..=TopicPartition::new(topic, i32::MAX))
         };
         group.topics.iter().flat_map(of).map(|(id, log)| {
-            let committed = group.committed.get(id).copied();
+            let committed = group.committed.get(id).map(|(offset, _)| *offset);
             let unfinished = group.share_lags.get(id).copied().unwrap_or(u64::MAX);
             (id, committed, log.map(|log| log.lag(committed).min(unfinished)))
         })
@@ -99,17 +97,13 @@ impl Client {
         let response = self.call(coordinator, &ListGroupsRequest::default())?;
         for listed in &response.groups {
             let (id, state) = (listed.group_id.to_string(), listed.group_state.to_string());
-            let (committed, mut commit_times_ms, mut share_lags): (BTreeMap<_, _>, _, _);
-            (commit_times_ms, share_lags) = Default::default();
             let is_share = listed.group_type.as_str() == "share";
-            if is_share {
-                (committed, share_lags) = self.share_offsets_at(coordinator, &id)?;
+            let (committed, share_lags) = if is_share {
+                let (starts, lags) = self.share_offsets_at(coordinator, &id)?;
+                (starts.into_iter().map(|(id, start)| (id, (start, None))).collect(), lags)
             } else {
-                let commits = self.commits_at(coordinator, &id)?;
-                let times = commits.iter().filter_map(|(id, it)| Some((id.clone(), it.1?)));
-                commit_times_ms = times.collect();
-                committed = commits.into_iter().map(|(id, (offset, _))| (id, offset)).collect();
-            }
+                (self.commits_at(coordinator, &id)?, ShareLags::new())
+            };
             let members = match (state != "Empty").then(|| self.group_at(coordinator, &id)) {
                 None | Some(Err(Error::NoSuchGroup(_))) => Vec::new(),
                 Some(described) => described?.members,
@@ -125,7 +119,6 @@ impl Client {
                 is_share,
                 committed,
                 share_lags,
-                commit_times_ms,
                 topics,
             });
         }

@@ -158,8 +158,7 @@ impl Scanner {
         let topics = totals.fetched().map(|(name, bytes)| (name.clone(), bytes)).collect();
         let now = Sample { at, topics, clients: totals.clients };
         let is_complete = notes.is_empty();
-        let mut report =
-            Report { notes, ..self.with_hits(self.forecast(&logs, &all_offsets), now) };
+        let mut report = self.with_hits(self.forecast(&logs, &all_offsets, notes), now);
         for (id, remote) in &remote_logs {
             report.add_bucket_bytes(&id.topic, remote.bytes);
         }
@@ -227,12 +226,22 @@ impl Scanner {
         logs
     }
 
-    fn forecast(&self, logs: &[ScannedLog], all_offsets: &AllOffsets) -> Report {
+    fn forecast(
+        &self,
+        logs: &[ScannedLog],
+        all_offsets: &AllOffsets,
+        mut notes: Vec<String>,
+    ) -> Report {
         let now_ms = wall_ms();
         let mut forecaster = self.forecaster.lock().expect("a panic ends the process");
         let groups =
             forecaster.forecast(logs, all_offsets, memory::page_cache(&Root::host()), now_ms);
-        Report { headroom_bytes: memory::headroom_bytes(), ..Report::new(logs, groups, now_ms) }
+        notes.extend(forecaster.note());
+        Report {
+            notes,
+            headroom_bytes: memory::headroom_bytes(),
+            ..Report::new(logs, groups, now_ms)
+        }
     }
 
     /// Adds hit rates, measured against an earlier sample, and keeps `now` for later scans.

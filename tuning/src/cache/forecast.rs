@@ -1,6 +1,7 @@
 //! Forecasts when each consumer group will fall out of the page cache, if consumers and producers
 //! keep their rates.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use penstock_client::TopicPartition;
@@ -13,11 +14,16 @@ use super::{GroupPosition, Outlook, ScannedLog};
 
 /// A consumer that fetched within this time, from records no older than this, is at the log's end.
 const AT_END_MS: i64 = 5000;
+/// How many committed offsets a node forecasts for. Each takes more memory here than in its
+/// coordinator.
+const MAX_OFFSETS: usize = 200_000;
 
 /// Remembers the groups' commits from one scan of a node to the next.
 #[derive(Default)]
 pub struct Forecaster {
     commits: HashMap<(TopicPartition, String), Commits>,
+    /// How many groups did not fit in the last forecast.
+    left_out: usize,
 }
 
 /// A group on one log.
@@ -105,6 +111,26 @@ fn members(group: &GroupOffsets) -> Members {
     }
 }
 
+/// The groups whose offsets on `is_read` partitions fit within `limit`, in order of name. Groups with
+/// members are chosen first, and then those that committed last.
+fn within_limit(
+    groups: &[GroupOffsets],
+    is_read: impl Fn(&TopicPartition) -> bool,
+    mut limit: usize,
+) -> Vec<&GroupOffsets> {
+    let mut chosen = Vec::from_iter(groups);
+    chosen.sort_by_cached_key(|group| {
+        let last_ms = group.committed.values().filter_map(|(_, at_ms)| *at_ms).max();
+        (members(group) != Members::Present, Reverse(last_ms))
+    });
+    chosen.retain(|group| {
+        let offsets = group.committed.keys().filter(|id| is_read(id)).count();
+        limit.checked_sub(offsets).map(|rest| limit = rest).is_some()
+    });
+    chosen.sort_by_key(|group| &group.id);
+    chosen
+}
+
 /// A log's readers, furthest first: its groups, and any consumer at its end that commits nothing.
 fn readers(log: &ScannedLog, groups: &[Group], now_ms: i64) -> Vec<Reader> {
     let mut readers: Vec<_> = groups.iter().map(|group| group.reader).collect();
@@ -114,7 +140,7 @@ fn readers(log: &ScannedLog, groups: &[Group], now_ms: i64) -> Vec<Reader> {
     if is_end_read && readers.iter().all(|it| it.position < log.position_at(now_ms - AT_END_MS)) {
         readers.push(Reader { position: log.size, bytes_per_second: log.write_rate(now_ms) });
     }
-    readers.sort_by_key(|reader| std::cmp::Reverse(reader.position));
+    readers.sort_by_key(|reader| Reverse(reader.position));
     readers
 }
 
@@ -150,6 +176,17 @@ impl Forecaster {
         forecasts
     }
 
+    /// Says how many groups the last forecast left out, if it left out any.
+    pub fn note(&self) -> Option<String> {
+        (self.left_out > 0).then(|| {
+            format!(
+                "{} groups have no forecast, as a node follows at most {MAX_OFFSETS} committed \
+                 offsets. Groups with members come first.",
+                self.left_out
+            )
+        })
+    }
+
     /// The groups on each of `logs`. Commits on other partitions are forgotten.
     fn groups<'a>(
         &mut self,
@@ -161,13 +198,15 @@ impl Forecaster {
         let places: HashMap<_, _> = read.map(|(place, log)| (&log.id, place)).collect();
         let mut earlier = std::mem::take(&mut self.commits);
         let mut groups: Vec<_> = logs.iter().map(|_| Vec::new()).collect();
-        for group in &all_offsets.groups {
-            for (id, committed) in &group.committed {
+        let followed = within_limit(&all_offsets.groups, |id| places.contains_key(id), MAX_OFFSETS);
+        self.left_out = all_offsets.groups.len() - followed.len();
+        for group in followed {
+            for (id, (committed, at_ms)) in &group.committed {
                 let Some(&place) = places.get(id) else { continue };
                 let bounds = all_offsets.partitions.get(id).copied().flatten();
                 let offset = bounds.map_or(*committed, |bounds| bounds.start.max(*committed)).0;
                 let (log, key) = (&logs[place], (id.clone(), group.id.clone()));
-                let commits = group.commit_times_ms.get(id).map(|&at_ms| {
+                let commits = at_ms.map(|at_ms| {
                     let commit = (committed.0, at_ms);
                     Commits::update(earlier.remove(&key), commit, members(group), log, now_ms)
                 });
@@ -196,6 +235,19 @@ mod tests {
         )
     }
 
+    fn group(name: &str, state: &str, id: &TopicPartition, commit: (i64, i64)) -> GroupOffsets {
+        GroupOffsets {
+            id: name.into(),
+            coordinator: NodeId(1),
+            state: state.into(),
+            is_share: false,
+            share_lags: Default::default(),
+            has_had_members: true,
+            committed: [(id.clone(), (Offset(commit.0), Some(commit.1)))].into(),
+            topics: [id.topic.clone()].into(),
+        }
+    }
+
     fn scan(
         forecaster: &mut Forecaster,
         log: ScannedLog,
@@ -203,17 +255,7 @@ mod tests {
         (offset, at_ms): (i64, i64),
     ) -> Option<(Outlook, Option<f64>)> {
         let (id, now_ms) = (log.id.clone(), log.size as i64);
-        let group = GroupOffsets {
-            id: "group".into(),
-            coordinator: NodeId(1),
-            state: state.into(),
-            is_share: false,
-            share_lags: Default::default(),
-            has_had_members: true,
-            committed: [(id.clone(), Offset(offset))].into(),
-            commit_times_ms: [(id.clone(), at_ms)].into(),
-            topics: [id.topic.clone()].into(),
-        };
+        let group = group("group", state, &id, (offset, at_ms));
         let all_offsets = AllOffsets { groups: vec![group], ..AllOffsets::default() };
         let forecasts = forecaster.forecast(&[log], &all_offsets, Some(MEMORY), now_ms);
         forecasts.get(&id).map(|all| (all[0].outlook, all[0].falls_out_in_seconds))
@@ -246,6 +288,24 @@ mod tests {
             |now_ms| scan(&mut Forecaster::default(), log(now_ms), "Empty", (600_000, 600_000));
         assert_eq!(at(605_000), Some((Outlook::Falling, Some(15.0))));
         assert_eq!(at(621_000), Some((Outlook::Out, Some(0.0))));
+    }
+
+    #[test]
+    fn at_the_limit_groups_with_members_come_first_and_then_the_latest_commits() {
+        let [here, elsewhere] = [0, 1].map(|index| TopicPartition::new("events", index));
+        let groups = [
+            group("abandoned", "Empty", &here, (0, 10)),
+            group("elsewhere", "Empty", &elsewhere, (0, 0)),
+            group("recent", "Empty", &here, (0, 20)),
+            group("running", "Stable", &here, (0, 0)),
+        ];
+        let names = |limit| {
+            let chosen = within_limit(&groups, |id| *id == here, limit);
+            Vec::from_iter(chosen.iter().map(|group| group.id.as_str()))
+        };
+        assert_eq!(names(1), ["elsewhere", "running"]);
+        assert_eq!(names(2), ["elsewhere", "recent", "running"]);
+        assert_eq!(names(3), ["abandoned", "elsewhere", "recent", "running"]);
     }
 
     #[test]
