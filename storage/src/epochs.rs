@@ -18,11 +18,13 @@ pub(crate) struct EpochBounds {
     /// The epochs in `leader-epoch-checkpoint`. The file may be stale, but an epoch starts at the
     /// same offset on every replica.
     pub recorded: Epochs,
+    /// The segments that have been repaired. `recorded` may hold a guess that was made at their damage.
+    pub repaired: Vec<Offset>,
 }
 
 impl EpochBounds {
     pub fn up_to(latest: LeaderEpoch) -> Self {
-        Self { latest, recorded: Epochs::default() }
+        Self { latest, recorded: Epochs::default(), repaired: Vec::new() }
     }
 
     /// Whether `epoch` can have begun by `offset`. An epoch that is not recorded had no batch before
@@ -32,6 +34,18 @@ impl EpochBounds {
         // Kafka moves the first entry up to the log's start.
         let next = self.recorded.0.get(at).filter(|_| at > 0);
         epoch <= self.latest && next.is_none_or(|next| next.1 <= offset)
+    }
+
+    /// Whether a later epoch than `epoch` had begun by `offset`. The last recorded epoch may never
+    /// have had a batch, so it counts only if it is that of the `next` batch.
+    pub fn has_ended(
+        &self,
+        epoch: LeaderEpoch,
+        offset: Offset,
+        next: impl FnOnce() -> Option<LeaderEpoch>,
+    ) -> bool {
+        let begun = self.recorded.at(offset);
+        epoch < begun && (begun < self.recorded.latest() || next() == Some(begun))
     }
 }
 

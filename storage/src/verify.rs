@@ -213,7 +213,12 @@ impl<'a> Verifier<'a> {
             |end| header.next_offset() > end || (past == *size && header.next_offset() < end);
         let has_wrong_epoch = match epochs {
             Some(epochs) => epochs.at(first) != epoch,
-            None => epoch < at.epoch || !bounds.allow(epoch, first),
+            None => {
+                let next = || self.cursor.header(past).ok().map(|next| next.leader_epoch());
+                epoch < at.epoch
+                    || !bounds.allow(epoch, first)
+                    || (!bounds.repaired.contains(base) && bounds.has_ended(epoch, first, next))
+            }
         };
         if (follows_gap && at.is_exact && first > *gaps_below)
             || end.is_some_and(overruns)

@@ -192,7 +192,7 @@ impl Log {
             epochs: (!has_guesses).then(|| self.epochs.between(summary.base, summary.end)),
             bounds: EpochBounds {
                 latest: self.epoch_bounds.latest.max(self.epochs.latest()),
-                recorded: self.epoch_bounds.recorded.clone(),
+                ..self.epoch_bounds.clone()
             },
         }
     }

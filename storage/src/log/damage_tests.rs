@@ -396,14 +396,34 @@ fn an_epoch_that_starts_before_the_file_says_so_is_damage() {
 }
 
 #[test]
-fn an_epoch_that_the_file_passes_over_is_damage() {
-    let mut rig = Rig::new(10_000);
-    for epoch in [0, 0, 4] {
-        rig.epoch = epoch;
-        rig.write(BatchBuilder::default().record(1, None, Some(b"v")).build(Codec::None)).unwrap();
+fn an_epoch_that_flips_between_its_neighbours_is_damage_and_is_repaired() {
+    let mut intact = Rig::new(10_000);
+    for epoch in [0, 0, 3, 3, 4, 7, 7] {
+        intact.epoch = epoch;
+        intact
+            .write(BatchBuilder::default().record(1, None, Some(b"v")).build(Codec::None))
+            .unwrap();
     }
-    rig.flip(1, 15, 1);
-    assert_eq!(rig.restarted().scrub(), [span(&rig.batches[1])]);
+    for (number, mask) in [(1, 1), (2, 1), (2, 3), (4, 7), (5, 1)] {
+        let mut rig = intact.restarted();
+        rig.flip(number, 15, mask);
+        let mut rig = rig.restarted();
+        assert_eq!(rig.scrub(), [span(&rig.batches[number])]);
+        rig.repair_from(&intact).unwrap();
+        assert_eq!((rig.readable().len(), rig.log.epochs()), (7, intact.log.epochs()));
+    }
+}
+
+#[test]
+fn an_epoch_that_was_guessed_at_damage_does_not_hinder_the_repair() {
+    let intact = filled(1 << 20, 12, &[]);
+    let mut rig = intact.restarted();
+    rig.flip(4, 70, 1);
+    rig.disk.remove(&Path::new(DIR).join(crate::epochs::FILE_NAME)).unwrap();
+    let mut rig = rig.restarted().restarted();
+    assert_eq!(rig.scrub(), [span(&rig.batches[4])]);
+    rig.repair_from(&intact).unwrap();
+    assert_eq!((rig.readable().len(), rig.log.epochs()), (12, intact.log.epochs()));
 }
 
 #[test]

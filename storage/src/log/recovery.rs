@@ -70,8 +70,10 @@ impl Log {
         let recorded = Epochs::from_text(&String::from_utf8_lossy(&epoch_text));
         // Release 0.1.0, which may run at feature level 1, lists an epoch after its first batch.
         let are_epochs_announced = recorded.is_some() && level >= FeatureLevel::V2;
-        let epoch_bounds =
-            EpochBounds { latest: leader_epoch, recorded: recorded.unwrap_or_default() };
+        let epoch_bounds = EpochBounds {
+            recorded: recorded.unwrap_or_default(),
+            ..EpochBounds::up_to(leader_epoch)
+        };
         let mut log = Self { level, epoch_bounds, ..Self::at_checkpoint(disk, dir, stored) };
         let invalid = log.segments.iter().find(|it| it.stored == IndexChecksums::INVALID);
         let invalid_index = invalid.filter(|_| gaps_below.is_none()).map(|it| it.summary.base);

@@ -121,6 +121,9 @@ impl Log {
         // Close the file, since a patch creates a new file in place of a missing one.
         (self.segments[at].file, self.segments[at].cache_hints) = Default::default();
         self.faults_mut().suspects.insert(base);
+        if !self.epoch_bounds.repaired.contains(&base) {
+            self.epoch_bounds.repaired.push(base);
+        }
     }
 }
 
