@@ -66,16 +66,15 @@ def await_coordinators(client):
     eventually(are_loaded, "the coordinators are loaded")
 
 
-def await_scan(node):
+def await_scan(node, since):
     """A scan for the metrics holds every group's offsets, which must fit under the cap too."""
-    began = time.monotonic()
 
     def is_new():
-        seconds = time.monotonic() - began
+        seconds = time.monotonic() - since
         ages = Scrape(node).samples("survey_age_seconds")
         return any(age.value < seconds for age in ages)
 
-    eventually(is_new, "a scan has seen the flood", seconds=900)
+    eventually(is_new, "a scan has seen the flood", seconds=300)
 
 
 def measure(root, kind, count, padding, cap_mib, limit_mib=None):
@@ -96,8 +95,9 @@ def measure(root, kind, count, padding, cap_mib, limit_mib=None):
         await_coordinators(client)
         with watching(node, topic, f"{count} requests for {kind.__name__}"):
             codes = flood(node, (kind(number, padding) for number in range(count)))
+            flooded = time.monotonic()
         assert set(codes) <= {wire.NONE, refusal}, codes
-        await_scan(node)
+        await_scan(node, flooded)
         figures = {"accepted": codes[wire.NONE], "MiB": round(node.anonymous_mib)}
         with watching(node, topic, "listing them"):
             for api in ("ListGroups", "ListTransactions"):

@@ -83,7 +83,10 @@ impl Lags {
             };
             state.found.insert(key, found);
         }
-        scan.charge(thread_cpu_time() - cpu_before);
+        // Only reads are charged. Frequent scrapes would otherwise put the next scan off for ever.
+        if client.is_some() {
+            scan.charge(thread_cpu_time() - cpu_before);
+        }
         state
     }
 }
