@@ -40,8 +40,10 @@ def produce(producer, topic, rate, is_over):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("rate", [2000, None], ids=["paced", "flat out"])
 def test_producers_beside_a_reassignment(start_cluster, rate):
-    cluster = start_cluster(3, settings={"num.shards": 1})
-    admin, bulk = Admin(cluster.brokers[1]), place(cluster, [1], {"file.delete.delay.ms": 0})
+    # At the default intervals, a release build fills the disk before retention deletes anything.
+    retention = {"log.retention.check.interval.ms": 1000, "log.segment.delete.delay.ms": 0}
+    cluster = start_cluster(3, settings={"num.shards": 1} | retention)
+    admin, bulk = Admin(cluster.brokers[1]), place(cluster, [1], {})
     busy = place(cluster, [1, 2, 3], {"retention.bytes": 1 << 27, "segment.bytes": 1 << 26})
     for _ in range(int(GIB * 8)):
         write(cluster, bulk.name, [bytes(1 << 19)] * 256)
