@@ -234,9 +234,8 @@ impl Scanner {
     ) -> Report {
         let now_ms = wall_ms();
         let mut forecaster = self.forecaster.lock().expect("a panic ends the process");
-        let groups =
-            forecaster.forecast(logs, all_offsets, memory::page_cache(&Root::host()), now_ms);
-        notes.extend(forecaster.note());
+        let page_cache = memory::page_cache(&Root::host());
+        let groups = forecaster.forecast(logs, all_offsets, page_cache, now_ms, &mut notes);
         Report {
             notes,
             headroom_bytes: memory::headroom_bytes(),

@@ -22,8 +22,6 @@ const MAX_OFFSETS: usize = 200_000;
 #[derive(Default)]
 pub struct Forecaster {
     commits: HashMap<(TopicPartition, String), Commits>,
-    /// How many groups did not fit in the last forecast.
-    left_out: usize,
 }
 
 /// A group on one log.
@@ -146,15 +144,22 @@ fn readers(log: &ScannedLog, groups: &[Group], now_ms: i64) -> Vec<Reader> {
 
 impl Forecaster {
     /// Takes in a scan, and forecasts for the replicas that consumers read. Each partition's groups
-    /// are in order of name.
+    /// are in order of name. If any groups are left out, `notes` is told how many.
     pub fn forecast(
         &mut self,
         logs: &[ScannedLog],
         all_offsets: &AllOffsets,
         memory: Option<PageCache>,
         now_ms: i64,
+        notes: &mut Vec<String>,
     ) -> HashMap<TopicPartition, Vec<GroupPosition>> {
-        let groups = self.groups(logs, all_offsets, now_ms);
+        let (groups, left_out) = self.groups(logs, all_offsets, now_ms);
+        if left_out > 0 {
+            notes.push(format!(
+                "{left_out} groups have no forecast, as a node follows at most {MAX_OFFSETS} \
+                 committed offsets. Groups with members come first."
+            ));
+        }
         let readers = logs.iter().zip(&groups).map(|(log, groups)| readers(log, groups, now_ms));
         let (readers, eviction) = (Vec::from_iter(readers), std::cell::OnceCell::new());
         let model = || {
@@ -176,30 +181,20 @@ impl Forecaster {
         forecasts
     }
 
-    /// Says how many groups the last forecast left out, if it left out any.
-    pub fn note(&self) -> Option<String> {
-        (self.left_out > 0).then(|| {
-            format!(
-                "{} groups have no forecast, as a node follows at most {MAX_OFFSETS} committed \
-                 offsets. Groups with members come first.",
-                self.left_out
-            )
-        })
-    }
-
-    /// The groups on each of `logs`. Commits on other partitions are forgotten.
+    /// The groups on each of `logs`, and how many groups did not fit. Commits on other partitions
+    /// are forgotten.
     fn groups<'a>(
         &mut self,
         logs: &[ScannedLog],
         all_offsets: &'a AllOffsets,
         now_ms: i64,
-    ) -> Vec<Vec<Group<'a>>> {
+    ) -> (Vec<Vec<Group<'a>>>, usize) {
         let read = logs.iter().enumerate().filter(|(_, log)| log.serves_consumers(now_ms));
         let places: HashMap<_, _> = read.map(|(place, log)| (&log.id, place)).collect();
         let mut earlier = std::mem::take(&mut self.commits);
         let mut groups: Vec<_> = logs.iter().map(|_| Vec::new()).collect();
         let followed = within_limit(&all_offsets.groups, |id| places.contains_key(id), MAX_OFFSETS);
-        self.left_out = all_offsets.groups.len() - followed.len();
+        let left_out = all_offsets.groups.len() - followed.len();
         for group in followed {
             for (id, (committed, at_ms)) in &group.committed {
                 let Some(&place) = places.get(id) else { continue };
@@ -214,7 +209,7 @@ impl Forecaster {
                 self.commits.extend(commits.map(|commits| (key, commits)));
             }
         }
-        groups
+        (groups, left_out)
     }
 }
 
@@ -257,7 +252,8 @@ mod tests {
         let (id, now_ms) = (log.id.clone(), log.size as i64);
         let group = group("group", state, &id, (offset, at_ms));
         let all_offsets = AllOffsets { groups: vec![group], ..AllOffsets::default() };
-        let forecasts = forecaster.forecast(&[log], &all_offsets, Some(MEMORY), now_ms);
+        let forecasts =
+            forecaster.forecast(&[log], &all_offsets, Some(MEMORY), now_ms, &mut Vec::new());
         forecasts.get(&id).map(|all| (all[0].outlook, all[0].falls_out_in_seconds))
     }
 
