@@ -15,6 +15,8 @@ mod copy;
 mod copy_tests;
 mod damage;
 #[cfg(test)]
+mod damage_rig;
+#[cfg(test)]
 mod damage_tests;
 mod epoch_file;
 mod excerpt;
@@ -26,6 +28,8 @@ mod prepare;
 mod read;
 mod read_ahead;
 mod recovery;
+#[cfg(test)]
+mod recovery_tests;
 mod repair;
 mod replay;
 mod retention;
