@@ -3,6 +3,7 @@
 mod auth_helper;
 mod bucket_sweep;
 mod chunks;
+mod controller_updates;
 mod disk_budget;
 mod hung_dirs;
 mod jobs;
@@ -17,9 +18,8 @@ use std::collections::BTreeMap;
 use std::fmt::Arguments;
 use std::sync::Arc;
 
-use penstock_controller::{IsrChange, LinkCommit, RemoteCommit};
 use penstock_core::sabotage::{Rule, is_removed};
-use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
+use penstock_core::{Millis, NodeId, Now, PartitionId};
 use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, Source, backoff_ms};
 use penstock_storage::StorageError;
 use penstock_storage::log::Log;
@@ -33,6 +33,7 @@ pub(crate) use auth_helper::AuthHelper;
 pub use auth_helper::CLUSTER;
 use auth_helper::Denials;
 use chunks::Chunks;
+use controller_updates::ControllerUpdates;
 use disk_budget::DiskBudget;
 use hung_dirs::DirHealth;
 use jobs::Jobs;
@@ -88,19 +89,6 @@ pub(crate) struct Context {
     jobs: Jobs,
     pub pressure: Pressure,
     pub denials: Denials,
-}
-
-/// What this turn's replicas have to tell the controller. It is sent at the end of the turn.
-#[derive(Default)]
-pub(crate) struct ControllerUpdates {
-    pub isr_changes: Vec<IsrChange>,
-    pub failed: Vec<PartitionId>,
-    pub unwritable: Vec<PartitionId>,
-    pub damaged: Vec<PartitionId>,
-    /// Partitions whose logs have a later leader epoch than the metadata, with that epoch.
-    pub later_epochs: Vec<(PartitionId, LeaderEpoch)>,
-    pub remote_commits: Vec<RemoteCommit>,
-    pub link_commits: Vec<LinkCommit>,
 }
 
 pub(crate) struct OutgoingRpc {

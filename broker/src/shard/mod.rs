@@ -1,82 +1,35 @@
 //! One core's part of a node: the partitions that it owns and the connections that it serves. This
-//! file runs a shard's turn, and routes each input to the part that handles it.
+//! file runs a shard's turn.
+
+mod dispatch;
+mod io;
 
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use penstock_controller::Request;
-use penstock_core::{ErrorCode, Millis, Now, PartitionId, ProducerId};
+use penstock_core::{Millis, Now, PartitionId};
 use penstock_protocol::{ConnectionId, ReadInterest};
 use penstock_replication::Fetchers;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
 use penstock_storage::partition_dir;
 
 use crate::connection::{self, Connections, MovedConnection};
-use crate::context::{Context, Lateness, Pressure, Warning};
+use crate::context::{Context, Warning};
 use crate::coordinator::Coordinators;
 use crate::link::{LinkFetchers, Surveys};
-use crate::message::{
-    ControlMessage, ControllerReplyTo, JobResult, Message, MoveMessage, Pool, Recipient,
-    RemoteJobResult, ReplicaChange, ReplyTo, RpcResponse, ShardMessage, ShardResponse, Slot,
-    ToControl,
-};
+use crate::message::{JobResult, Pool, ReplicaChange, ShardMessage, Slot};
 use crate::metrics::{Counts, Micros, Served};
 use crate::node::{ConnectionNumber, Node};
-use crate::outbox::{Job, Network, Outbound};
+use crate::outbox::Outbound;
 use crate::partition::{PartitionStats, Replicas};
 use crate::rpc::RpcChannel;
 use crate::view::View;
+pub use io::{Frame, ShardIo, Written};
 
-/// The controller takes this many ISR changes in one request.
-const ISR_CHANGES_PER_REQUEST: usize = 2000;
 /// A turn that takes this long counts as a stall.
 const STALL_US: Micros = 50_000;
-
-/// The sockets, disks, worker threads and mailboxes that [`Shard::turn`] uses. A turn calls these
-/// methods in the order in which they are declared.
-pub trait ShardIo {
-    /// The steady clock in microseconds, which is used only to time requests.
-    fn clock_us(&self) -> Micros;
-    /// The CPU time that the shard has used on its core, which is read a few times a second.
-    fn cpu_us(&mut self) -> Micros;
-    /// Gives the shard every input but frames: connection events, completed writes and messages.
-    fn deliver(&mut self, shard: &mut Shard);
-    /// The turn's next frame, from a connection whose [`Shard::read_interest`] is not muted.
-    fn next_frame(&mut self, shard: &Shard) -> Option<Frame>;
-    /// Starts a write in the directory with that index into `log.dirs`. A write that is not returned
-    /// at once goes to [`Shard::written`] later.
-    fn write(&mut self, slot: Slot, log_dir: usize, write: Write) -> Option<Written>;
-    fn network(&mut self, action: Network);
-    /// Takes a connection's socket, with all that is unread or unsent, to the shard with index `to`,
-    /// and gives `state` to [`Shard::adopt`] there.
-    fn move_connection(&mut self, id: ConnectionId, to: usize, state: MovedConnection);
-    fn run(&mut self, job: Job);
-    /// Takes all of `messages`, to deliver them in order to the shard with index `to`.
-    fn post(&mut self, to: usize, messages: &mut Vec<Message>);
-    fn tell_control(&mut self, messages: Vec<ToControl>);
-    /// Sends what the turn has queued.
-    fn flush(&mut self) -> Pressure;
-    /// The connections whose sockets took the last of their output in that flush.
-    fn drained(&self) -> &[ConnectionId];
-}
-
-pub struct Frame {
-    pub connection: ConnectionId,
-    /// The frame without its length prefix.
-    pub body: Bytes,
-    /// When the frame was read, if that was before this turn.
-    pub read_us: Option<Micros>,
-}
-
-/// A write that completed within the turn that started it.
-pub struct Written {
-    pub write: Write,
-    pub outcome: Result<(), WriteError>,
-    pub done_us: Micros,
-}
 
 pub struct Shard {
     ctx: Context,
@@ -235,7 +188,7 @@ impl Shard {
             ctx.counts.events.denials += count;
             ctx.warn_throttled(Warning::Denial, format_args!("refused a request: {first}"));
         }
-        self.tell_controller();
+        ctx.tell_controller();
     }
 
     fn handle_frame(&mut self, Frame { connection, body, read_us }: Frame) {
@@ -259,188 +212,6 @@ impl Shard {
                     }
                 }
             }
-        }
-    }
-
-    pub fn receive(&mut self, message: Message) {
-        self.handle(message.0);
-    }
-
-    fn handle(&mut self, message: ShardMessage) {
-        let is_for_later = || self.is_applying_view() || !self.from_control.is_empty();
-        let is_from_control = matches!(
-            message,
-            ShardMessage::View(..)
-                | ShardMessage::IsrAnswered(_)
-                | ShardMessage::QueryLogEnds(..)
-                | ShardMessage::Ping(_)
-                | ShardMessage::Stop
-                | ShardMessage::Move(
-                    MoveMessage::Depart(_) | MoveMessage::Await(_) | MoveMessage::Reroute(_)
-                )
-        );
-        match is_from_control && is_for_later() {
-            true => self.from_control.push_back(message),
-            false => self.dispatch(message),
-        }
-    }
-
-    fn dispatch(&mut self, message: ShardMessage) {
-        let ctx = &mut self.ctx;
-        match message {
-            ShardMessage::Partition(reply_to, id, request) => {
-                self.replicas.route(reply_to, id, request, ctx)
-            }
-            ShardMessage::Forwarded(reply_to, id, request) => {
-                self.replicas.handle(reply_to, id, request, ctx)
-            }
-            ShardMessage::Move(message) => self.replicas.handle_move(message, ctx),
-            ShardMessage::Coordinator(reply_to, id, request, connection) => {
-                let writable = |waits_for_isr, ctx: &Context| {
-                    self.replicas.check_writable(id, waits_for_isr, ctx)
-                };
-                self.coordinators.handle(reply_to, id, (*request, connection), writable, ctx);
-            }
-            ShardMessage::Response(reply_to, response) => self.handle_response(reply_to, response),
-            ShardMessage::JobDone(number, result) => {
-                let lateness = ctx.job_returned(number).lateness;
-                self.handle_job_result(*result, lateness);
-            }
-            ShardMessage::DirHealth(log_dir) => self.replicas.dir_health_changed(log_dir, ctx),
-            ShardMessage::View(view, changes) => {
-                (ctx.view, self.changes) = (view, changes.into_iter());
-                self.apply_changes();
-                let ctx = &mut self.ctx;
-                self.coordinators.follow_view(ctx);
-                self.rpcs.follow_view(ctx);
-                self.link_fetchers.follow_view(ctx);
-                self.surveys.follow_view(ctx);
-                if ctx.counts.topics.len() > 2 * ctx.view.by_id.len() {
-                    ctx.counts.forget_topics(|id| !ctx.view.by_id.contains_key(id));
-                }
-            }
-            ShardMessage::IsrAnswered(proposals) => {
-                for (id, partition_epoch) in proposals {
-                    if let Some(replica) = self.replicas.wake_partition(id) {
-                        replica.isr_answered(partition_epoch, ctx);
-                    }
-                }
-            }
-            ShardMessage::QueryLogEnds(query, ids) => {
-                let ends = ids.into_iter().map(|id| (id, self.replicas.log_end(id))).collect();
-                ctx.out.tell_control(ControlMessage::LogEnds(query, ends));
-            }
-            ShardMessage::Ping(number) => ctx.out.tell_control(ControlMessage::Pong(number)),
-            ShardMessage::Stop => self.phase = Phase::Draining,
-        }
-    }
-
-    fn is_applying_view(&self) -> bool {
-        self.changes.len() > 0 || self.replicas.awaits_arrival()
-    }
-
-    fn can_continue_view(&self) -> bool {
-        self.changes.len() > 0 || !(self.from_control.is_empty() || self.replicas.awaits_arrival())
-    }
-
-    /// Applies a turn's share of the view's changes. Until its own change is applied, a replica acts
-    /// as if the view had not arrived yet.
-    fn apply_changes(&mut self) {
-        let ctx = &mut self.ctx;
-        let share = self.changes.by_ref().take(ctx.node.capacity.replicas_per_turn);
-        share.for_each(|change| self.replicas.change(change, ctx));
-        if self.changes.len() == 0 {
-            self.changes = Default::default();
-        }
-    }
-
-    fn continue_view(&mut self) {
-        if self.changes.len() > 0 {
-            self.apply_changes();
-        }
-        while !self.is_applying_view()
-            && let Some(message) = self.from_control.pop_front()
-        {
-            self.dispatch(message);
-        }
-    }
-
-    fn handle_response(&mut self, reply_to: ReplyTo, response: ShardResponse) {
-        let ctx = &mut self.ctx;
-        match (reply_to.address.recipient, response) {
-            (Recipient::Connection(id), response) => {
-                if let Some(connection) = self.connections.wake(id) {
-                    connection.handle_response(reply_to, response, ctx);
-                }
-            }
-            (Recipient::Coordinator, response) => {
-                self.coordinators.handle_response(reply_to, response, ctx)
-            }
-            (Recipient::Rpc(caller), response) => {
-                self.rpcs.served(caller, reply_to.request, response, ctx)
-            }
-            (Recipient::Verification(slot), ShardResponse::Rpc(number, outcome)) => {
-                if let Some(replica) = self.replicas.wake(slot) {
-                    let producer = ProducerId(reply_to.request as i64);
-                    replica.verified(producer, number, outcome.and_then(RpcResponse::serial), ctx);
-                }
-            }
-            (Recipient::Repair(slot), ShardResponse::Rpc(number, outcome)) => {
-                ctx.repair_rpcs_in_flight -= 1;
-                if let Some(replica) = self.replicas.wake(slot) {
-                    replica.repair_answered(number, outcome.and_then(RpcResponse::repair), ctx);
-                }
-            }
-            (Recipient::History(slot), ShardResponse::Rpc(_, outcome)) => {
-                if let Some(replica) = self.replicas.wake(slot) {
-                    replica.history_arrived(outcome, ctx);
-                }
-            }
-            (Recipient::SharePartition(slot, key), response) => {
-                if let Some(replica) = self.replicas.wake(slot) {
-                    replica.share_response(key, response, ctx);
-                }
-            }
-            (Recipient::LinkFetchers, ShardResponse::Job(result)) => {
-                self.link_fetchers.job_done(reply_to.request, result, &mut self.replicas, ctx)
-            }
-            (Recipient::LinkSurvey, response) => {
-                self.surveys.handle_response(reply_to, response, ctx)
-            }
-            (Recipient::Nobody, _) => {}
-            _ => unreachable!("a replica sends nothing but RPCs"),
-        }
-    }
-
-    fn handle_job_result(&mut self, result: JobResult, lateness: Lateness) {
-        let ctx = &mut self.ctx;
-        match result {
-            JobResult::Replica(slot, result) => self.replicas.job_done(slot, result, lateness, ctx),
-            JobResult::Measured(log_dir, space) => ctx
-                .measured(log_dir, space)
-                .into_iter()
-                .for_each(|slot| _ = self.replicas.wake(slot)),
-            JobResult::Copied(slot, copy, outcome) => match self.replicas.wake(slot) {
-                Some(replica) => replica.copied(copy, outcome, ctx),
-                None => ctx.remove_dir(copy.dir().into()),
-            },
-            JobResult::Remote(slot, result) => match (self.replicas.wake(slot), result) {
-                (Some(replica), result) => replica.remote_job_done(result, ctx),
-                (None, RemoteJobResult::LookedUp(reply_to, ..)) => ctx
-                    .out
-                    .respond(reply_to, ShardResponse::query_error(ErrorCode::NotLeaderOrFollower)),
-                (None, _) => {}
-            },
-            JobResult::TopicsSwept(outcome) => ctx.topics_swept(outcome),
-            JobResult::Probed(log_dir) => ctx.probed(log_dir),
-            JobResult::Renamed(removal, outcome) => self.replicas.renamed(removal, outcome, ctx),
-            JobResult::Offloaded(reply_to, result) => {
-                self.handle_response(reply_to, ShardResponse::Job(result))
-            }
-            JobResult::Stopped { is_clean } => {
-                ctx.out.tell_control(ControlMessage::Stopped { is_clean })
-            }
-            JobResult::Nothing => {}
         }
     }
 
@@ -542,42 +313,6 @@ impl Shard {
         ids.iter().filter_map(|id| self.replicas.get(*id)?.stats(self.ctx.now)).collect()
     }
 
-    fn tell_controller(&mut self) {
-        let Context { view, out, for_controller: updates, .. } = &mut self.ctx;
-        let Some(broker_epoch) = view.status.broker_epoch else { return };
-        let mut send = |reply_to, request| {
-            out.tell_control(ControlMessage::Request {
-                reply_to,
-                request,
-                timeout_ms: Millis::MAX,
-            });
-        };
-        for changes in std::mem::take(&mut updates.isr_changes).chunks(ISR_CHANGES_PER_REQUEST) {
-            let epochs = changes.iter().map(|change| (change.partition, change.partition_epoch));
-            let request = Request::AlterPartition { broker_epoch, changes: changes.into() };
-            send(ControllerReplyTo::Leaders(epochs.collect()), request);
-        }
-        let mut report = |request| send(ControllerReplyTo::Nobody, request);
-        if let Some(partitions) = take_any(&mut updates.unwritable) {
-            report(Request::ReplicaUnwritable { broker_epoch, partitions });
-        }
-        if let Some(epochs) = take_any(&mut updates.later_epochs) {
-            report(Request::RaiseLeaderEpochs(epochs));
-        }
-        if let Some(commits) = take_any(&mut updates.remote_commits) {
-            report(Request::CommitRemoteLogs(commits));
-        }
-        if let Some(commits) = take_any(&mut updates.link_commits) {
-            report(Request::CommitLinkedLogs(commits));
-        }
-        if let Some(partitions) = take_any(&mut updates.damaged) {
-            report(Request::ReplicaDamaged { broker_epoch, partitions });
-        }
-        if let Some(partitions) = take_any(&mut updates.failed) {
-            report(Request::ReplicaFailed { broker_epoch, partitions });
-        }
-    }
-
     /// Takes the next step of a shutdown, and returns true if there was one.
     fn advance_shutdown(&mut self) -> bool {
         match self.phase {
@@ -603,8 +338,4 @@ impl Shard {
         }
         true
     }
-}
-
-fn take_any<T>(items: &mut Vec<T>) -> Option<Vec<T>> {
-    (!items.is_empty()).then(|| std::mem::take(items))
 }
