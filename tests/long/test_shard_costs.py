@@ -1,8 +1,10 @@
 """Counts what each replicated batch costs three nodes, and measures how evenly hot partitions
-spread over two shards. Counts are steady on a machine whose times are not. `perf` needs root."""
+spread over two shards and how soon an idle shard wakes. Counts are steady on a machine whose times
+are not. `perf` needs root."""
 
 import contextlib
 import os
+import statistics
 import subprocess
 import time
 from collections import Counter, deque
@@ -17,6 +19,8 @@ from hot_partitions import PARTITIONS, HotPartitions
 from monitoring import Scrape, give_each_http
 
 BATCHES = 4000
+# A shard parks after 20 ms without work.
+IDLE_SECONDS = 0.05
 # The system calls that copy records into or out of the kernel, besides each replica's append.
 COPYING = ["recvfrom", "sendto", "sendmsg", "preadv2"]
 
@@ -117,3 +121,21 @@ def test_how_evenly_hot_partitions_spread(tmp_path, producers, records):
         moved = Scrape(node)("shard_replicas_moved_total")
         print(f"\n{producers} x {records} KB: {at_first}, then {after_30_s}, by {moved:.0f} moves")
         assert moved > 0 and traffic.errors == []
+
+
+def test_how_soon_an_idle_shard_wakes(tmp_path):
+    """One connection writes to partitions on both shards, so every other write crosses cores."""
+    medians = {}
+    for backend in "io_uring", "epoll":
+        (root := tmp_path / backend).mkdir()
+        with Cluster(root, settings={"num.shards": 2, "io.backend": backend}) as cluster:
+            topic, connection = cluster.create(2), wire.Connection(cluster.brokers[1])
+            records, trips = wire.batch([b"x"]), ([], [])
+            for number in range(100):
+                time.sleep(IDLE_SECONDS)
+                began = time.monotonic()
+                assert connection.produce(topic, records, number % 2).error == wire.NONE
+                trips[number % 2].append(time.monotonic() - began)
+            medians[backend] = max(map(statistics.median, trips))
+    ring, epoll = medians.values()
+    print(f"\nto an idle shard: {ring * 1e6:.0f} µs on io_uring, {ring / epoll:.2f} times epoll's")
