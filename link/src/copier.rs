@@ -9,10 +9,11 @@ use std::collections::VecDeque;
 
 use penstock_core::batch::{Batch, Header};
 use penstock_core::link_messages::SourceRead;
-use penstock_core::metadata::{LinkStop, PartitionLink};
+use penstock_core::metadata::{CopyPhase, LinkStop, PartitionLink};
 use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{LeaderEpoch, Offset};
 
+use crate::lag::Lag;
 use crate::{Fetched, ProducerIds, Result};
 
 /// A segment counts offsets in 31 bits, so empty batches break up a gap that is wider than this.
@@ -20,7 +21,7 @@ const MAX_GAP: i32 = 1 << 30;
 /// The highest offset that is accepted, and the widest gap.
 const MAX_OFFSET: Offset = Offset(1 << 62);
 const MAX_FILLED_GAP: i64 = 1 << 44;
-/// The shortest absence from the source in which it is taken to have removed tombstones.
+/// The shortest lag in which the source is taken to have removed tombstones.
 const MIN_TOMBSTONE_MS: i64 = 60_000;
 
 /// Where a fetch from the source starts.
@@ -65,7 +66,9 @@ pub struct Copier {
     decided_below: Offset,
     /// When the source last answered.
     heard_ms: i64,
-    may_miss_tombstones: bool,
+    lag: Lag,
+    /// Whether an operator has accepted missed tombstones, which holds until the copy has caught up.
+    is_skipping: bool,
     /// When the copy last had all that the source had, and an end of the source that it has yet to reach.
     caught_up_ms: Option<i64>,
     goal: Option<(Offset, i64)>,
@@ -136,9 +139,10 @@ fn deleted(cause: String) -> Verdict {
 }
 
 impl Copier {
-    /// For a log that ends at `end` with the batch `last`, and was last written no earlier than
-    /// `written_ms`.
-    pub fn new(end: Offset, last: Option<Header>, written_ms: i64) -> Self {
+    /// For a log that ends at `end` with the batch `last`, and has no record that was copied before
+    /// `since_ms`.
+    pub fn new(end: Offset, last: Option<Header>, since_ms: i64) -> Self {
+        let complete_ms = since_ms.max(last.map_or(0, |it| it.max_timestamp()));
         Self {
             queue: VecDeque::new(),
             next: end,
@@ -149,8 +153,9 @@ impl Copier {
             source_end: None,
             last_stable: Offset(0),
             decided_below: Offset(0),
-            heard_ms: written_ms.max(last.map_or(0, |it| it.max_timestamp())),
-            may_miss_tombstones: false,
+            heard_ms: complete_ms,
+            lag: Lag::since(complete_ms),
+            is_skipping: false,
             caught_up_ms: None,
             goal: None,
         }
@@ -200,10 +205,12 @@ impl Copier {
                 return truncated(format!("its log differs from offset {end} on, or earlier"));
             }
         };
-        let absence_ms = wall_ms.saturating_sub(std::mem::replace(&mut self.heard_ms, wall_ms));
-        self.may_miss_tombstones = link.has_begun
-            && (self.may_miss_tombstones
-                || tombstone_ms.is_some_and(|ms| absence_ms > ms.max(MIN_TOMBSTONE_MS)));
+        self.heard_ms = wall_ms;
+        self.is_skipping |= link.phase == CopyPhase::Skipping;
+        // An empty copy has no key that a tombstone could delete.
+        if self.last.is_none() {
+            self.lag = Lag::since(wall_ms);
+        }
         (self.source_start, self.source_end) =
             (self.source_start.max(read.log_start), Some(read.high_watermark));
         self.goal.get_or_insert((read.high_watermark, wall_ms));
@@ -213,7 +220,7 @@ impl Copier {
             return Verdict::GoOn;
         };
         let available = first.min(asked).max(next);
-        if !link.has_begun {
+        if !link.has_begun() {
             return Verdict::Begin(if available > next { available } else { link.start });
         } else if available > next {
             let last = available + -1;
@@ -226,24 +233,28 @@ impl Copier {
                 "the source's log ends at offset {end}, and the copy at {next}"
             ));
         }
+        let retention_ms = tombstone_ms.unwrap_or(0).max(MIN_TOMBSTONE_MS);
+        let may_miss_tombstones =
+            tombstone_ms.is_some() && !self.is_skipping && self.lag.ms(wall_ms) > retention_ms;
         for batch in answer.batches {
-            match self.accept(batch) {
+            match self.accept(batch, may_miss_tombstones) {
                 Verdict::GoOn => {}
                 verdict => return verdict,
             }
         }
         self.is_checked = true;
+        self.lag.update(self.next, read.high_watermark, retention_ms, wall_ms);
         // A response's last stable offset may be later than its high watermark's time, so the
         // previous response's counts.
         let earlier_stable = std::mem::replace(&mut self.last_stable, read.last_stable);
         if self.next >= read.high_watermark {
             self.decided_below = earlier_stable.min(read.last_stable);
-            self.may_miss_tombstones = false;
+            self.is_skipping = false;
         }
         Verdict::GoOn
     }
 
-    fn accept(&mut self, batch: Batch) -> Verdict {
+    fn accept(&mut self, batch: Batch, may_miss_tombstones: bool) -> Verdict {
         let (header, next) = (batch.header, self.next);
         let base = header.base_offset();
         if base < next {
@@ -257,12 +268,11 @@ impl Copier {
         } else if base - next > MAX_FILLED_GAP {
             return Verdict::Wait(format!("the source skips from offset {next} to {base}"));
         } else if (base > next || header.record_count() <= header.last_offset_delta())
-            && self.may_miss_tombstones
-            && self.last.is_some()
+            && may_miss_tombstones
         {
             return deleted(format!(
-                "the source has compacted its log from offset {next} on, and was not read for longer than \
-                 delete.retention.ms, so the copy may keep keys that were deleted"
+                "the source has compacted its log from offset {next} on, and the copy is further behind \
+                 than delete.retention.ms, so it may keep keys that were deleted"
             ));
         }
         while base - self.next > MAX_GAP.into() {

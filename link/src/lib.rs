@@ -2,6 +2,7 @@
 //! decides which of a partition's batches to accept.
 
 mod copier;
+mod lag;
 mod producer_ids;
 mod source;
 #[cfg(test)]

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use penstock_core::batch::{Batch, BatchBuilder};
 use penstock_core::link_messages::SourceRead;
-use penstock_core::metadata::PartitionLink;
+use penstock_core::metadata::{CopyPhase, PartitionLink};
 use penstock_core::{Codec, LeaderEpoch, Offset, ProducerId};
 
 use crate::{Answer, Copier, Fetched, ProducerIds, Verdict};
@@ -25,7 +25,7 @@ fn answer(read: SourceRead) -> crate::Result<Answer> {
 }
 
 fn begun() -> PartitionLink {
-    PartitionLink { has_begun: true, ..PartitionLink::default() }
+    PartitionLink { phase: CopyPhase::Begun, ..PartitionLink::default() }
 }
 
 fn feed(copier: &mut Copier, log: Range<i64>, batches: &[Batch]) -> Verdict {
@@ -95,6 +95,45 @@ fn a_gap_after_a_long_absence_may_hide_a_tombstone() {
     thinned.header.assign(Offset(10), LeaderEpoch(3));
     let thinned = answer(read(0..13, &[thinned])).unwrap();
     assert_stops(resumed().answered(thinned, &begun(), Some(100_000), 101_000), true, "offset 10");
+}
+
+/// Gives the copier the second of every two offsets from a compacted source, a batch a second, while
+/// `end` says where that source ends. Returns the second in which the copy stopped, if it did.
+fn copy_with_gaps(copier: &mut Copier, seconds: Range<i64>, end: fn(i64) -> i64) -> Option<i64> {
+    seconds.into_iter().find(|second| {
+        let at = 11 + 2 * second;
+        let one = answer(read(0..end(at + 1), &[batch(at..at + 1, "v")])).unwrap();
+        copier.answered(one, &begun(), Some(100_000), second * 1000) != Verdict::GoOn
+    })
+}
+
+#[test]
+fn a_copy_that_is_never_absent_stops_once_it_lags_by_more_than_the_retention() {
+    assert_eq!(copy_with_gaps(&mut resumed(), 0..1000, |copied| copied + 2 * 90), None);
+    assert_eq!(copy_with_gaps(&mut resumed(), 0..1000, |copied| copied + 2 * 110), Some(101));
+}
+
+#[test]
+fn a_first_copy_has_the_retention_from_its_first_record_on() {
+    let mut copier = Copier::new(Offset(0), None, 0);
+    assert_eq!(copy_with_gaps(&mut copier, 500..1000, |_| 5000), Some(601));
+}
+
+#[test]
+fn missed_tombstones_are_accepted_by_an_operator_until_the_copy_catches_up_and_not_by_a_reversal() {
+    let begin = |phase| {
+        let (mut copier, link) = (resumed(), PartitionLink { phase, ..PartitionLink::default() });
+        let first = answer(read(0..5000, &[batch(5..10, "copied")])).unwrap();
+        assert_eq!(
+            copier.answered(first, &link, Some(100_000), 200_000),
+            Verdict::Begin(Offset(0))
+        );
+        copier
+    };
+    assert_eq!(copy_with_gaps(&mut begin(CopyPhase::New), 200..1000, |_| 5000), Some(200));
+    let mut skipping = begin(CopyPhase::Skipping);
+    assert_eq!(copy_with_gaps(&mut skipping, 200..1001, |_| 2012), None);
+    assert_eq!(copy_with_gaps(&mut skipping, 1001..2000, |_| 5000), Some(1101));
 }
 
 #[test]

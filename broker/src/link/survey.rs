@@ -278,7 +278,7 @@ impl Survey {
                 image
                     .partition(*id)
                     .and_then(|it| it.1.active_link())
-                    .is_some_and(|it| it.has_begun)
+                    .is_some_and(|it| it.has_begun())
             }) {
                 Some(id) => {
                     self.partitions.insert(id);

@@ -74,14 +74,23 @@ pub struct TopicLink {
 pub struct PartitionLink {
     /// A leader whose log ends below this offset restarts its log there.
     pub start: Offset,
-    /// Whether `start` is settled. Until then it rises to wherever the source's log starts.
-    pub has_begun: bool,
+    pub phase: CopyPhase,
     /// The leader epoch in which a reversed link took over, and the offset at which the source was
     /// promoted. From that offset on, the records of earlier epochs are truncated.
     pub reversed: Option<(LeaderEpoch, Offset)>,
     pub stop: Option<LinkStop>,
     /// The first leader epoch in which the partition took writes.
     pub promoted_in: Option<LeaderEpoch>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CopyPhase {
+    /// The partition has just been linked, or its link reversed.
+    #[default]
+    New,
+    Begun,
+    /// An operator has told the copy to begin again, without what the source has deleted.
+    Skipping,
 }
 
 /// Why a partition is no longer copied.
@@ -96,6 +105,13 @@ impl fmt::Debug for LinkSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let addresses = Vec::from_iter(self.bootstrap.iter().map(Endpoint::to_string));
         write!(f, "cluster {:?} at {:?}", self.cluster_id, addresses.join(","))
+    }
+}
+
+impl PartitionLink {
+    /// Whether `start` is settled. Until then it rises to wherever the source's log starts.
+    pub fn has_begun(&self) -> bool {
+        self.phase == CopyPhase::Begun
     }
 }
 

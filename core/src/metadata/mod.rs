@@ -19,7 +19,9 @@ pub use image::{
     Assignment, Broker, Image, Load, Member, NamedOverrides, Nodes, Partition, Topic, TopicChange,
 };
 pub use level::FeatureLevel;
-pub use link::{Link, LinkOptions, LinkSource, LinkState, LinkStop, PartitionLink, TopicLink};
+pub use link::{
+    CopyPhase, Link, LinkOptions, LinkSource, LinkState, LinkStop, PartitionLink, TopicLink,
+};
 pub use overrides::{MIN_ISR, Overrides, default_min_isr};
 pub use raft_state::{Entry, RaftId, RaftState, Snapshot};
 pub use record::Record;

@@ -45,11 +45,6 @@ impl Log {
         self.segments.get(self.segment_holding(offset) + 1).map(|next| next.summary.base)
     }
 
-    /// When the active segment was begun.
-    pub fn rolled_ms(&self) -> i64 {
-        self.active().summary.created_ms
-    }
-
     /// The size of the segments that start at or after `offset`.
     pub fn size_from(&self, offset: Offset) -> u64 {
         let later = self.segments.iter().rev().take_while(|it| it.summary.base >= offset);

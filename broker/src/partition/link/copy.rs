@@ -81,7 +81,7 @@ impl Replica {
         let (copying, now_ms) = (leader.copying().expect("the leader copies"), ctx.now.steady_ms);
         if copying
             .commit
-            .take_if(|it| link.stop.is_some() || (it.is_ok() && link.has_begun))
+            .take_if(|it| link.stop.is_some() || (it.is_ok() && link.has_begun()))
             .is_some()
         {
             copying.due_ms = 0;
@@ -99,7 +99,7 @@ impl Replica {
         } else if copying.copier.is_none() && !log.is_writing() {
             let end = log.end();
             if log.first_offset() == end {
-                return copying.copier = Some(Copier::new(end, None, log.rolled_ms()));
+                return copying.copier = Some(Copier::new(end, None, ctx.now.wall_ms));
             }
             copying.is_reading = true;
             let export = log.export(end + -1..end, ctx.now.wall_ms);
@@ -136,12 +136,16 @@ impl Replica {
         outcome: penstock_storage::Result<Option<Header>>,
         ctx: &mut Context,
     ) {
-        let written_ms = self.log().filter(|log| log.assigned_end() == end).map(Log::rolled_ms);
+        let is_current = self.log().is_some_and(|log| log.assigned_end() == end);
+        // A reversed link's log has records from before the link.
+        let is_reversed = self.state.link.as_ref().is_some_and(|link| link.reversed.is_some());
+        let link = ctx.view.image.link_of(self.id.topic).filter(|_| !is_reversed);
+        let since_ms = link.map_or(0, |link| link.since_ms);
         let Some(copying) = self.copying_from_source() else { return };
         copying.is_reading = false;
         match outcome {
             Ok(_) if copying.copier.is_some() => {}
-            Ok(last) => copying.copier = written_ms.map(|ms| Copier::new(end, last, ms)),
+            Ok(last) => copying.copier = is_current.then(|| Copier::new(end, last, since_ms)),
             Err(error) => {
                 self.read_failed(&error, ctx);
                 self.restart_copying(&error, ctx);

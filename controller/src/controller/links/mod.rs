@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use penstock_core::link_messages::{LinkAction, LinkChange};
-use penstock_core::metadata::{Link, LinkState, PartitionLink, Record, TopicLink};
+use penstock_core::metadata::{CopyPhase, Link, LinkState, PartitionLink, Record, TopicLink};
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, TopicId};
 
 use super::delta::MetadataDelta;
@@ -67,7 +67,9 @@ pub(super) fn alter(delta: &mut MetadataDelta, LinkChange { name, action }: Link
         (LinkAction::Resume { skips_deleted }, Ok(link)) => {
             edit_partitions(delta, &linked, |link, _| {
                 let stop = link.stop.take();
-                link.has_begun &= !(skips_deleted && stop.is_some_and(|it| it.is_skippable));
+                if skips_deleted && stop.is_some_and(|it| it.is_skippable) {
+                    link.phase = CopyPhase::Skipping;
+                }
             });
             Some(Link { state: LinkState::Active, ..link })
         }
@@ -141,9 +143,9 @@ pub(super) fn commit(delta: &mut MetadataDelta, from: NodeId, commit: LinkCommit
         let leads = (edit.next.leader, edit.next.leader_epoch) == (Some(from), commit.leader_epoch);
         let link = edit.next.link.as_mut().filter(|it| leads && it.promoted_in.is_none());
         match (link, commit.outcome) {
-            (Some(link), Ok(start)) if !link.has_begun => {
+            (Some(link), Ok(start)) if !link.has_begun() => {
                 let restarts = start > link.start;
-                (link.start, link.has_begun) = (link.start.max(start), true);
+                (link.start, link.phase) = (link.start.max(start), CopyPhase::Begun);
                 if restarts {
                     edit.bump_leader_epoch();
                 }

@@ -177,7 +177,7 @@ fn links_keep_their_bytes_and_outlive_a_snapshot() {
     };
     let of_partition = PartitionLink {
         start: Offset(1),
-        has_begun: true,
+        phase: CopyPhase::Begun,
         reversed: Some((LeaderEpoch(2), Offset(3))),
         stop: Some(LinkStop { cause: "x".into(), is_skippable: false }),
         promoted_in: Some(LeaderEpoch(4)),
