@@ -39,14 +39,6 @@ impl Doorbell {
         self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
-    /// Clears the descriptor, so that only a later ring makes it readable. Returns whether the owner
-    /// may go on sleeping: false if the doorbell has rung since it fell asleep.
-    pub(crate) fn stay_asleep(&self) -> bool {
-        // The read fails if the count is zero already.
-        _ = self.event.read();
-        self.state.load(Ordering::Acquire) == ASLEEP
-    }
-
     /// The owner checks its mailboxes after this call, so any message that it misses rings again.
     pub(crate) fn wake(&self) {
         self.state.swap(AWAKE, Ordering::AcqRel);

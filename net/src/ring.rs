@@ -119,13 +119,6 @@ impl Ring {
         (!self.ring.params().is_setup_single_issuer()).then(|| self.ring.as_raw_fd())
     }
 
-    /// Before Linux 5.18 this waits for every entry in flight, and a watch never ends. So only a ring
-    /// that is not [`pollable`](Self::pollable) may be asked.
-    pub(crate) fn signal_events(&self, eventfd: Option<RawFd>) -> io::Result<()> {
-        let submitter = self.ring.submitter();
-        eventfd.map_or_else(|| submitter.unregister_eventfd(), |it| submitter.register_eventfd(it))
-    }
-
     /// # Safety
     /// Whatever `entry` points to must stay valid until its completion is reaped.
     pub(crate) unsafe fn push(&mut self, entry: squeue::Entry) {

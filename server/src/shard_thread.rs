@@ -97,9 +97,11 @@ fn run(
         shared,
     };
     match executor {
-        Some(executor) => executor
-            .run(&mut thread, |thread| &mut thread.reactor, |thread| thread.turn(&mut shard))
-            .context("cannot make an eventfd"),
+        Some(executor) => executor.run(
+            &mut thread,
+            |thread| &mut thread.reactor,
+            |thread| thread.turn(&mut shard),
+        ),
         None => loop {
             let timeout = thread.turn(&mut shard);
             thread.reactor.wait(timeout);

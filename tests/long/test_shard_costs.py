@@ -19,7 +19,7 @@ from hot_partitions import PARTITIONS, HotPartitions
 from monitoring import Scrape, give_each_http
 
 BATCHES = 4000
-# A shard parks after 20 ms without work.
+# This is longer than a shard waits in its ring before it may park.
 IDLE_SECONDS = 0.05
 # The system calls that copy records into or out of the kernel, besides each replica's append.
 COPYING = ["recvfrom", "sendto", "sendmsg", "preadv2"]

@@ -327,10 +327,6 @@ impl<F> Reactor<F> {
         self.end_wait();
     }
 
-    pub(crate) fn doorbell(&self) -> &Arc<Doorbell> {
-        &self.doorbell
-    }
-
     pub(crate) fn begin_wait(&mut self, timeout: Duration) -> Duration {
         let has_work = !self.events.is_empty()
             || !self.flushing.is_empty()
