@@ -7,17 +7,21 @@ import pytest
 import wire
 from admin import Admin
 from clients import numbered, values, write
-from cluster import eventually
+from cluster import PROMPT_CLEANUP, eventually
 from links import (
+    COMPACTED,
     Link,
     cluster_in,
     commit,
     committed,
     consume,
     contents,
+    read_from,
     setting,
+    table,
     transact,
     transactional,
+    update_table,
 )
 from raw_client import Topic
 from steady_load import Load
@@ -32,17 +36,21 @@ def link(tmp_path):
 def test_a_move_with_nodes_killed_on_both_sides_delivers_every_record_once(tmp_path):
     settings = {"default.replication.factor": 3, "min.insync.replicas": 2, "num.shards": 1}
     with (
-        cluster_in(tmp_path, "source", 3, settings) as source,
+        cluster_in(tmp_path, "source", 3, settings | PROMPT_CLEANUP) as source,
         cluster_in(tmp_path, "target", 3, settings) as target,
     ):
         link = Link(source, target)
         topic, group = link.topic(replicas=3), link.named("group")
         ledger, producer = link.topic("ledger", replicas=3), transactional(source)
+        keyed = link.topic("keyed", replicas=3, config=COMPACTED | {"segment.bytes": 5000})
+        latest = update_table(source, keyed, 0)
+        eventually(lambda: len(contents(source, keyed)) < 600, "the source has compacted the topic")
         # The broker that the link was told of is down when a later leader here connects.
         link.create(sole=source.brokers[1]).await_copied(topic)
         with Load(source, Topic(topic, None)) as load:
             for round_, side in enumerate([source, target, target, source]):
                 load.await_progress()
+                latest |= update_table(source, keyed, round_)
                 transact(producer, ledger, numbered(2, 2 * round_))
                 node = side.leader(topic) if round_ != 2 else side.brokers[1]
                 node.kill()
@@ -56,17 +64,20 @@ def test_a_move_with_nodes_killed_on_both_sides_delivers_every_record_once(tmp_p
                 side.await_isr(topic, [1, 2, 3])
                 (producer.abort_transaction if round_ % 2 else producer.commit_transaction)(60)
             before = consume(source, group, topic, 150)
+            stored, offset = read_from(source, ledger, 0, 2)
             load.check()
         for node in source.brokers[1], target.leader(topic):
             node.kill()
         target.start(node)
         link.do("promote")
-        assert [it["difference"] for it in link.do("verify")["partitions"]] == [None, None]
+        assert [it["difference"] for it in link.do("verify")["partitions"]] == [None] * 3
         assert contents(target, topic) == contents(source, topic)
+        assert table(target, keyed) == {key: value for key, value in latest.items() if value}
         write(target, topic, numbered(10, load.sent))
         after = consume(target, group, topic, load.sent + 10 - len(before))
         assert before + after == numbered(load.sent + 10)
-        assert values(target, ledger) == [*numbered(2), *numbered(2, 4)]
+        rest, _ = read_from(target, ledger, offset, 2)
+        assert stored + rest == [*numbered(2), *numbered(2, 4)] == values(target, ledger)
         eventually(
             lambda: len({it.log_bytes(topic) for it in target.brokers.values()}) == 1,
             "every replica holds the same bytes",

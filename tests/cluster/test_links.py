@@ -1,25 +1,37 @@
 """A cluster link between two healthy clusters: what it copies, and what an operator can do."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from confluent_kafka import Consumer
 from confluent_kafka.admin import NewPartitions
 
 import access
 import wire
-from access import SecurityAdmin, acl
+from access import SecurityAdmin, acl, credential
 from admin import Admin
 from batches import CODECS, build, parse
 from buckets import TIERED, Directory
 from clients import numbered, values, write
 from cluster import PROMPT_CLEANUP, eventually
 from commands import Commands
-from links import Link, cluster_in, commit, committed, contents, setting, transact, transactional
+from links import (
+    COMPACTED,
+    Link,
+    cluster_in,
+    commit,
+    committed,
+    contents,
+    setting,
+    transact,
+    transactional,
+)
 from members import Group
 from monitoring import Scrape, get_json, with_http
 from raw_client import EARLIEST, EARLIEST_LOCAL, Topic
 from secured import AUTHORIZER, Security, password_of
 from steady_load import Load
-
-COMPACTED = {"cleanup.policy": "compact", "segment.bytes": 1000, "min.cleanable.dirty.ratio": 0}
 
 
 @pytest.fixture(scope="module")
@@ -258,6 +270,44 @@ def test_a_promotion_is_refused_until_the_source_is_quiet(link, source, target):
     assert [it["difference"] for it in link.do("verify")["partitions"]] == [None, None]
 
 
+def test_a_promotion_is_refused_while_a_group_commits_on_the_source(link, source, target):
+    topic, group, stop = link.topic(), Group(source.brokers[1], link.named("g")), threading.Event()
+    write(source, topic, [b""] * 20_000)
+    commit(source, group.name, topic, 0)
+    link.create().await_offsets(group.name, {(topic, 0): 0})
+
+    def keep_committing():
+        for offset in range(1, 20_000):
+            if stop.wait(0.005):
+                return
+            assert group.commit(topic, offset) == wire.NONE
+
+    with ThreadPoolExecutor() as pool:
+        committing = pool.submit(keep_committing)
+        try:
+            refusal = link.refusal("promote", "--timeout", "4s")
+        finally:
+            stop.set()
+    committing.result()
+    assert "offsets" in refusal
+    link.do("promote")
+    assert committed(target, group.name) == committed(source, group.name)
+
+
+def test_a_group_that_has_moved_keeps_its_own_offsets(link, source, target):
+    topic, group = link.topic(), link.named("group")
+    write(source, topic, numbered(20))
+    commit(source, group, topic, 5)
+    link.create().await_offsets(group, {(topic, 0): 5})
+    consumer = Consumer(target.client(group_id=group, enable_auto_commit=False))
+    consumer.subscribe([topic])
+    assert eventually(lambda: consumer.poll(0.5) is not None, "the group reads here")
+    commit(source, group, topic, 15)
+    link.await_remark("notices", group, "has members here")
+    assert committed(target, group) == {(topic, 0): 5}
+    consumer.close()
+
+
 def test_records_deleted_before_they_were_copied_stop_the_partition(link, source, target):
     topic, other = link.topic(), link.topic("other")
     write(source, topic, numbered(10))
@@ -352,6 +402,35 @@ def test_a_secured_source_needs_only_read_and_describe_rights(tmp_path):
         shown += [node.log(), Scrape(node).text, Commands(target).raw("cluster", "status")]
         assert password_of("alice") not in str(shown)
         assert (node.data / "metadata").stat().st_mode & 0o007 == 0
+
+        assert operator.alter_users(credential("alice", "rotated")) == [wire.NONE]
+        node.stop()
+        target.start(node)
+        write(source, topic, numbered(5, 10))
+        eventually(lambda: "uthentication" in str(link.status()), "the old password is refused")
+        rotated = security.command_config("alice", "rotated")
+        link.do("alter", "--from", source.bootstrap, "--from-config", rotated)
+        eventually(lambda: len(contents(target, topic)) == 15, "the copy goes on")
+
+
+def test_link_commands_need_rights_on_the_cluster(source, tmp_path):
+    (tmp_path / "target").mkdir()
+    security = Security(tmp_path / "target")
+    with cluster_in(tmp_path, "target", security=security) as target:
+        link, operator = Link(source, target), SecurityAdmin(target.brokers[1])
+        admin = "--command-config", security.command_config()
+        alice = "--command-config", security.command_config("alice")
+        link.create(*admin)
+        assert "lacks Describe on Cluster" in link.refusal("status", *alice)
+        operator.grant(acl("alice", access.DESCRIBE, *access.THE_CLUSTER))
+        assert link.do("status", *alice)["state"] == "active"
+        for verb in ["pause"], ["alter", "--no-throttle"], ["delete", "--yes"]:
+            assert "lacks Alter on Cluster" in link.refusal(*verb, *alice)
+        another = Link(source, target).creation(*alice)
+        assert "lacks Alter on Cluster" in link.cli.refusal(*another)
+        operator.grant(acl("alice", access.ALTER, *access.THE_CLUSTER))
+        link.do("pause", *alice)
+        assert link.do("status", *alice)["state"] == "paused"
 
 
 def test_records_are_copied_from_a_bucket_to_a_bucket(tmp_path):

@@ -5,17 +5,26 @@ import shutil
 import subprocess
 
 import pytest
-from confluent_kafka import Consumer, TopicPartition
 
 from clients import numbered, values, write
 from cluster import PROMPT_CLEANUP, eventually
-from links import Link, cluster_in, consume, contents, transact, transactional
+from links import (
+    COMPACTED,
+    Link,
+    cluster_in,
+    consume,
+    contents,
+    read_from,
+    table,
+    transact,
+    transactional,
+    update_table,
+)
 from raw_client import Topic
 from steady_load import Load
 
 KAFKA_HOME = os.environ.get("KAFKA_HOME")
 REPLICATED = {"default.replication.factor": 3, "min.insync.replicas": 2}
-COMPACTED = {"cleanup.policy": "compact", "segment.bytes": 5000, "min.cleanable.dirty.ratio": 0.01}
 pytestmark = pytest.mark.skipif(not KAFKA_HOME, reason="KAFKA_HOME names no Kafka distribution")
 
 
@@ -41,47 +50,22 @@ def link(tmp_path):
         yield Link(source, target)
 
 
-def read_from(cluster, topic, offset, count):
-    """Reads as an application does that stores its own offset. Returns the next one too."""
-    consumer, read = Consumer(cluster.client(group_id="unused", enable_auto_commit=False)), []
-    consumer.assign([TopicPartition(topic, 0, offset)])
-
-    def has_all():
-        read.extend(it for it in consumer.consume(count - len(read), 0.5) if not it.error())
-        return len(read) == count
-
-    eventually(has_all, f"{count} records are read")
-    consumer.close()
-    return [it.value() for it in read], read[-1].offset() + 1
-
-
-def table(cluster, topic):
-    latest = {key: value for _, key, value, _ in contents(cluster, topic).values()}
-    return {key: value for key, value in latest.items() if value is not None}
-
-
 @pytest.mark.timeout(1200)
 def test_consumers_read_every_record_once_across_a_move(link):
     source, target, group = link.source, link.target, link.named("group")
     topic, ledger = link.topic(replicas=3), link.topic("ledger", replicas=3)
-    keyed = link.topic("keyed", partitions=2, replicas=3, config=COMPACTED)
+    keyed = link.topic(
+        "keyed", partitions=2, replicas=3, config=COMPACTED | {"segment.bytes": 5000}
+    )
     producer, expected, latest = transactional(source), [], {}
 
-    def update(round_):
-        changes = [
-            (b"%d" % (n % 40), b"%0100d" % (n + round_) if n % 7 else None) for n in range(600)
-        ]
-        records = [{"key": key, "value": value} for key, value in changes]
-        write(source, keyed, records, batch_num_messages=5, compression_type="lz4")
-        latest.update(changes)
-
-    update(0)
+    latest |= update_table(source, keyed, 0)
     eventually(lambda: len(contents(source, keyed)) < 600, "Kafka has compacted the topic")
     link.create().await_copied(topic)
     with Load(source, Topic(topic, None)) as load:
         for round_, side in enumerate([source, target, source, target, source]):
             load.await_progress()
-            update(round_)
+            latest |= update_table(source, keyed, round_)
             transact(producer, ledger, numbered(3, 3 * round_))
             node = side.leader(ledger if round_ == 2 else topic)
             node.kill()

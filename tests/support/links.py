@@ -6,9 +6,11 @@ import uuid
 from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, Producer, TopicPartition
 from confluent_kafka.admin import ConfigResource
 
-from clients import read
+from clients import read, write
 from cluster import Cluster, eventually
 from commands import Commands
+
+COMPACTED = {"cleanup.policy": "compact", "segment.bytes": 1000, "min.cleanable.dirty.ratio": 0}
 
 
 def cluster_in(root, name, brokers=1, settings=None, **options):
@@ -57,6 +59,33 @@ def consume(cluster, group, topic, count):
     consumer.commit(asynchronous=False)
     consumer.close()
     return read
+
+
+def read_from(cluster, topic, offset, count):
+    """Reads as an application does that stores its own offset. Returns the next one too."""
+    consumer, read = Consumer(cluster.client(group_id="unused", enable_auto_commit=False)), []
+    consumer.assign([TopicPartition(topic, 0, offset)])
+
+    def has_all():
+        read.extend(it for it in consumer.consume(count - len(read), 0.5) if not it.error())
+        return len(read) == count
+
+    eventually(has_all, f"{count} records are read")
+    consumer.close()
+    return [it.value() for it in read], read[-1].offset() + 1
+
+
+def table(cluster, topic):
+    latest = {key: value for _, key, value, _ in contents(cluster, topic).values()}
+    return {key: value for key, value in latest.items() if value is not None}
+
+
+def update_table(cluster, topic, round_):
+    """Sets or deletes each of 40 keys several times, and returns their last values."""
+    changes = [(b"%d" % (n % 40), b"%0100d" % (n + round_) if n % 7 else None) for n in range(600)]
+    records = [{"key": key, "value": value} for key, value in changes]
+    write(cluster, topic, records, batch_num_messages=5, compression_type="lz4")
+    return dict(changes)
 
 
 def transactional(cluster, name=None):
