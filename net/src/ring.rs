@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use io_uring::{IoUring, cqueue, opcode, squeue, types};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 const SUBMISSIONS: u32 = 256;
@@ -160,7 +160,11 @@ impl Ring {
         if needs_kernel {
             let timeout = types::Timespec::from(timeout);
             let args = types::SubmitArgs::new().timespec(&timeout);
-            tolerate(self.ring.submitter().submit_with_args(may_wait.into(), &args));
+            // A watch is always in flight, so Linux would count an idle core's time as iowait.
+            let mut flags = EnterFlags::empty();
+            flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
+            let submitter = self.ring.submitter();
+            tolerate(submitter.submit_with_args_and_flags(may_wait.into(), &args, flags));
         }
         self.ring.completion()
     }

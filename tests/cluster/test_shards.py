@@ -1,6 +1,7 @@
 """Connections and replicas that move between shards, and budgets that many shards share."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,29 @@ def test_the_limit_on_fetch_sessions_is_the_whole_nodes(start_node):
     assert has_session == [True] * 3 + [False] * 2
     readers[0].close()
     eventually(lambda: readers[4].request("Fetch", **opening).session_id, "the slot is free")
+
+
+@pytest.mark.skipif(
+    [*map(int, re.findall(r"\d+", os.uname().release)[:2])] < [6, 15],
+    reason="older kernels count every wait in a ring as iowait",
+)
+def test_an_idle_shard_waits_in_its_own_ring_and_not_as_iowait(start_node):
+    io_uring_enter, no_iowait = "426", 1 << 7
+    node, waits = start_node({"num.shards": 1, "io.backend": "io_uring"}), []
+    threads = Path(f"/proc/{node.process.pid}/task").iterdir()
+    shard = min(
+        (it for it in threads if (it / "comm").read_text() == "shard-0\n"),
+        key=lambda it: int(it.name),
+    )
+
+    def sample():
+        call, *arguments = (shard / "syscall").read_text().split()
+        if call == io_uring_enter and int(arguments[2], 16):
+            waits.append(int(arguments[3], 16))
+        return len(waits) == 10
+
+    eventually(sample, "the shard waits")
+    assert all(flags & no_iowait for flags in waits)
 
 
 def test_without_smt_siblings_each_core_has_one_pinned_shard(tmp_path):
