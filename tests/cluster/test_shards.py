@@ -129,7 +129,8 @@ def test_the_limit_on_fetch_sessions_is_the_whole_nodes(start_node):
     [*map(int, re.findall(r"\d+", os.uname().release)[:2])] < [6, 15],
     reason="older kernels count every wait in a ring as iowait",
 )
-def test_an_idle_shard_waits_in_its_own_ring_and_not_as_iowait(start_node):
+def test_an_idle_shard_waits_in_its_own_ring_and_not_as_iowait(start_node, monkeypatch):
+    monkeypatch.delenv("KAFKA_IO_BACKEND", raising=False)
     io_uring_enter, no_iowait = "426", 1 << 7
     node, waits = start_node({"num.shards": 1, "io.backend": "io_uring"}), []
     threads = Path(f"/proc/{node.process.pid}/task").iterdir()
