@@ -66,6 +66,19 @@ def test_a_shorter_pause_of_the_cleaner_applies_dynamically_and_its_emptied_segm
     assert done.returncode == 0, done.stdout
 
 
+def test_a_consumer_reads_past_a_run_of_emptied_segments(start_cluster):
+    cluster = start_cluster(1, settings={"log.cleaner.backoff.ms": 3_600_000})
+    node, written = cluster.brokers[1], numbered(20, width=800)
+    admin = Admin(node)
+    config = {"cleanup.policy": "compact", "segment.bytes": 1024, "min.cleanable.dirty.ratio": 0}
+    topic = admin.create(config=config)
+    keyed = [{"key": b"k", "value": value} for value in written]
+    write(cluster, topic.name, keyed, batch_num_messages=1)
+    assert admin.change("1", {"log.cleaner.backoff.ms": 100}, BROKER_RESOURCE) == wire.NONE
+    eventually(lambda: written[-3] not in node.log_bytes(topic.name), "the old values are gone")
+    eventually(lambda: values(cluster, topic.name) == written[-2:], "the last two are left")
+
+
 @every_version("DeleteRecords")
 def test_delete_records_moves_the_start_within_what_is_committed(client, version):
     topic = client.create()

@@ -142,6 +142,9 @@ impl Replica {
                         Err(code) => return respond(watch.reply_to, Fetched::error(code), ctx),
                     };
                 let log = self.storage.log_mut().expect("a log that is read is open");
+                if self.config.compact && watch.read.follower.is_none() {
+                    request.offset = log.past_emptied_segments(request.offset, request.below);
+                }
                 match log.read(request, self.config.index_interval_bytes, ctx.now.wall_ms) {
                     log::Read::Ready(slice) => Ok(slice),
                     other => return self.offload_read(watch, request, other, ctx),

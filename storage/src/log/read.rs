@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use penstock_core::batch::Header;
+use penstock_core::batch::{HEADER_BYTES, Header};
 use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{Offset, ProducerId};
 
@@ -159,6 +159,15 @@ impl Records {
 }
 
 impl Log {
+    /// Where a consumer's read starts: past the segments that compaction has left with only an empty
+    /// batch, while anything follows them below `below`. librdkafka takes responses without records
+    /// for a fetch size that is too small, and reports an error after about ten.
+    pub fn past_emptied_segments(&self, offset: Offset, below: Offset) -> Offset {
+        let summaries = self.segments[self.segment_holding(offset)..].iter().map(|it| &it.summary);
+        let emptied = summaries.take_while(|it| it.size as usize <= HEADER_BYTES && it.end < below);
+        emptied.last().filter(|_| !self.has_faults()).map_or(offset, |last| last.end)
+    }
+
     /// Reads from the first batch that ends at or after the offset, within that batch's segment.
     pub fn read(&mut self, wanted: ReadRequest, interval_bytes: u32, wall_ms: i64) -> Read {
         assert!(wanted.offset < wanted.below && wanted.below <= self.end());
